@@ -1,0 +1,176 @@
+"""Writes a network as ONNX, with the nodes that torch's exporter and ORT's quantiser emit."""
+
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import GraphProto, ModelProto, TensorProto, helper
+
+from latency_tables.errors import InputError
+from latency_tables.lowering import quantisation as q
+from latency_tables.lowering.layers import INPUT, Layer, Weights, folded, fused, pieces
+from latency_tables.network import ops
+from latency_tables.network.graph import Network
+from latency_tables.network.ops import Shape
+
+# onnx's own defaults are newer than onnxruntime accepts.
+IR_VERSION, OPSET = 10, 17
+
+
+def to_onnx(
+    network: Network,
+    batch: int = 1,
+    precision: str = "fp32",
+    weights: Weights | None = None,
+    inner: bool = False,
+) -> bytes:
+    """An `inner` int8 model takes and gives integers, as a block inside a network does."""
+    writer = _Writer(batch, np.float16 if precision == "fp16" else np.float32)
+    layers = folded(network, weights)
+    edge = helper.np_dtype_to_tensor_dtype(np.dtype(writer.dtype))
+    if precision == "int8":
+        output = writer.quantised(layers, inner)
+        edge = TensorProto.UINT8 if inner else edge
+    else:
+        for layer in layers:
+            writer.layer(layer, [*layer.inputs, *writer.weights(layer)], layer.name)
+        output = layers[-1].name
+    graph = writer.model.graph
+    graph.input.append(helper.make_tensor_value_info(INPUT, edge, (batch, *network.input)))
+    graph.output.append(helper.make_tensor_value_info(output, edge, (batch, *network.output)))
+    return b"".join([writer.model.SerializeToString(), *writer.tail])
+
+
+def _header(field: int, size: int) -> bytes:
+    """The bytes that open a length-delimited protobuf field."""
+    header = bytearray([field << 3 | 2])
+    while size > 127:
+        header.append(size & 127 | 128)
+        size >>= 7
+    return bytes([*header, size])
+
+
+class _Writer:
+    def __init__(self, batch: int, dtype: type[np.floating[Any]]) -> None:
+        self.batch, self.dtype = batch, dtype
+        self.model = ModelProto(ir_version=IR_VERSION, producer_name="latlab")
+        self.model.opset_import.add(version=OPSET)
+        self.model.graph.name = "latlab"
+        self.tail: list[bytes] = []
+
+    def node(self, kind: str, inputs: list[str], name: str, **attributes: Any) -> str:
+        self.model.graph.node.append(helper.make_node(kind, inputs, [name], name, **attributes))
+        return name
+
+    def constant(self, name: str, period: NDArray[Any], shape: Shape | None = None) -> str:
+        # Protobuf merges concatenated messages. Appending each tensor as a model of its own
+        # copies the weights once, where filling in one message copies them four times.
+        shape = period.shape if shape is None else shape
+        kind = helper.np_dtype_to_tensor_dtype(period.dtype)
+        size = prod(shape) * period.itemsize
+        head = TensorProto(name=name, data_type=kind, dims=shape).SerializeToString()
+        head += _header(TensorProto.RAW_DATA_FIELD_NUMBER, size)
+        for field in (GraphProto.INITIALIZER_FIELD_NUMBER, ModelProto.GRAPH_FIELD_NUMBER):
+            head = _header(field, len(head) + size) + head
+        self.tail += [head, *pieces(period.ravel(), prod(shape))]
+        return name
+
+    def weights(self, layer: Layer) -> list[str]:
+        return [
+            self.constant(f"{layer.name}.{part}", t.period().astype(self.dtype, copy=False), t.shape)
+            for part, t in (("weight", layer.weight), ("bias", layer.bias))
+            if t
+        ]
+
+    def layer(self, layer: Layer, inputs: list[str], name: str) -> str:
+        match layer.op:
+            case ops.Conv() as op:
+                extra = {"dilations": op.dilation, "group": op.groups}
+                return self.node("Conv", inputs, name, **_window(op), **extra)
+            case ops.Linear():
+                return self.node("Gemm", inputs, name, transB=1)
+            case ops.Activation("relu"):
+                return self.node("Relu", inputs, name)
+            case ops.Activation("relu6"):
+                bounds = [self.constant(f"{name}.{v}", np.array(v, self.dtype)) for v in (0, 6)]
+                return self.node("Clip", inputs + bounds, name)
+            case ops.Activation("hswish"):
+                return self.node("HardSwish", inputs, name)
+            case ops.Activation("hsigmoid"):
+                return self.node("HardSigmoid", inputs, name, alpha=1 / 6)
+            case ops.Add():
+                return self.node("Add", inputs, name)
+            case ops.Scale():
+                return self.node("Mul", inputs, name)
+            case ops.GlobalMean():
+                return self.node("GlobalAveragePool", inputs, name)
+            case ops.MaxPool() as op:
+                return self.node("MaxPool", inputs, name, **_window(op))
+            case ops.MeanPool() as op:
+                return self.node("AveragePool", inputs, name, **_window(op))
+            case ops.Flatten():
+                return self.node("Flatten", inputs, name)
+            case ops.Shuffle(groups):
+                split = (groups, layer.x[0] // groups, *layer.x[1:])
+                grouped = self._reshape(inputs[0], split, f"{name}.split")
+                swapped = self.node("Transpose", [grouped], f"{name}.swap", perm=(0, 2, 1, 3, 4))
+                return self._reshape(swapped, layer.y, name)
+        raise InputError(f"ONNX has no lowering for {layer.op}")
+
+    def _reshape(self, tensor: str, shape: Shape, name: str) -> str:
+        target = self.constant(f"{name}.shape", np.array((self.batch, *shape), np.int64))
+        return self.node("Reshape", [tensor, target], name)
+
+    def quantised(self, layers: list[Layer], inner: bool) -> str:
+        """QDQ form: uint8 activations and int8 weights, which onnxruntime fuses into int kernels."""
+        ranges = {INPUT: q.SIGNED}
+        stored = {INPUT: INPUT}
+        operands: dict[q.Range, list[str]] = {}
+
+        def convert(kind: str, tensor: str, bounds: q.Range, name: str) -> str:
+            if bounds not in operands:
+                label = f"range{len(operands)}"
+                operands[bounds] = [
+                    self.constant(f"{label}.scale", np.array(bounds.scale, np.float32)),
+                    self.constant(f"{label}.zero", np.array(bounds.zero + 128, np.uint8)),
+                ]
+            return self.node(kind, [tensor, *operands[bounds]], name)
+
+        if not inner:
+            stored[INPUT] = convert("QuantizeLinear", INPUT, q.SIGNED, f"{INPUT}.int")
+        # A range that starts at zero is the ReLU, so the node itself is dropped.
+        for layer, last in fused(layers, (ops.Conv, ops.Add)):
+            inputs = [
+                convert("DequantizeLinear", stored[name], ranges[name], f"{layer.name}.in{at}")
+                for at, name in enumerate(layer.inputs)
+            ]
+            source = ranges[layer.inputs[0]]
+            result = self.layer(layer, inputs + self._int_weights(layer, source), layer.name)
+            ranges[last.name] = bounds = q.output_range(last, source)
+            stored[last.name] = convert("QuantizeLinear", result, bounds, f"{last.name}.int")
+        end = layers[-1].name
+        return stored[end] if inner else convert("DequantizeLinear", stored[end], ranges[end], "out")
+
+    def _int_weights(self, layer: Layer, source: q.Range) -> list[str]:
+        if not (layer.weight and layer.bias):
+            return []
+        weight, scale = q.quantise_weight(layer.weight)
+        bias_scale = scale * source.scale
+        names = []
+        for part, values, shape, step in (
+            ("weight", weight, layer.weight.shape, scale),
+            ("bias", q.quantise_bias(layer.bias, bias_scale), layer.bias.shape, bias_scale),
+        ):
+            name = f"{layer.name}.{part}"
+            operands = [
+                self.constant(f"{name}.int", values, shape),
+                self.constant(f"{name}.scale", np.array([step], np.float32), shape[:1]),
+                self.constant(f"{name}.zero", np.zeros(1, values.dtype), shape[:1]),
+            ]
+            names.append(self.node("DequantizeLinear", operands, name, axis=0))
+        return names
+
+
+def _window(op: ops.Conv | ops.Pool) -> dict[str, Any]:
+    return {"kernel_shape": op.kernel, "strides": op.stride, "pads": op.padding}

@@ -1,0 +1,165 @@
+"""The block types that spaces are made of, and the recipe that names one block."""
+
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from latency_tables.errors import InputError, listing
+from latency_tables.network import ops
+from latency_tables.network.graph import Block, BlockBuilder, Network
+from latency_tables.network.ops import Shape
+
+
+def round_channels(channels: float) -> int:
+    """The nearest multiple of 8, or the next one up if that loses over a tenth."""
+    rounded = max(8, int(channels + 4) // 8 * 8)
+    return rounded + 8 if rounded < 0.9 * channels else rounded
+
+
+def conv(
+    b: BlockBuilder,
+    out: int,
+    kernel: int = 1,
+    stride: int = 1,
+    act: str | None = None,
+    groups: int = 1,
+    bn: bool = True,
+    eps: float = 1e-5,
+    name: str = "conv",
+    source: int | None = None,
+) -> None:
+    """A convolution that keeps the size but for its stride, then BN and an activation."""
+    pad = kernel // 2
+    op = ops.Conv(out, (kernel, kernel), (stride, stride), (pad, pad, pad, pad), groups=groups)
+    b.add(name, op, b.last if source is None else source)
+    if bn:
+        b.add(f"{name}_bn", ops.BatchNorm(eps))
+    if act:
+        b.add(f"{name}_act", ops.Activation(act))
+
+
+def _squeeze_excite(b: BlockBuilder) -> None:
+    image, channels = b.last, b.shape[0]
+    b.add("se_mean", ops.GlobalMean())
+    b.add("se_reduce", ops.Conv(round_channels(channels // 4), bias=True))
+    b.add("se_act", ops.Activation("relu"))
+    b.add("se_expand", ops.Conv(channels, bias=True))
+    b.add("se_scale", ops.Scale(), image, b.add("se_gate", ops.Activation("hsigmoid")))
+
+
+def mbconv(
+    b: BlockBuilder,
+    out: int,
+    kernel: int,
+    expand: float,
+    stride: int = 1,
+    act: str = "relu",
+    se: bool = False,
+    eps: float = 1e-5,
+) -> None:
+    """MobileNet's inverted residual. At expansion 1 it has no first convolution."""
+    x = b.shape
+    if expand != 1:
+        conv(b, round_channels(round(x[0] * expand)), act=act, eps=eps, name="expand")
+    middle = b.shape[0]
+    conv(b, middle, kernel, stride, act, groups=middle, eps=eps, name="depthwise")
+    if se:
+        _squeeze_excite(b)
+    conv(b, out, eps=eps, name="project")
+    if stride == 1 and x[0] == out:
+        b.add("add", ops.Add(), b.last, 0)
+
+
+def fbnet(
+    b: BlockBuilder, out: int, kernel: int, expand: int, stride: int = 1, groups: int = 1
+) -> None:
+    """FBNet's block: always three convolutions, with a shuffle when the 1x1 ones are grouped."""
+    x = b.shape
+    middle = x[0] * expand
+    conv(b, middle, act="relu", groups=groups, name="expand")
+    if groups > 1:
+        b.add("shuffle", ops.Shuffle(groups))
+    conv(b, middle, kernel, stride, "relu", groups=middle, name="depthwise")
+    conv(b, out, groups=groups, name="project")
+    if stride == 1 and x[0] == out:
+        b.add("add", ops.Add(), b.last, 0)
+
+
+def skip(b: BlockBuilder, out: int, stride: int = 1) -> None:
+    """Nothing at all, or a 1x1 convolution where the shape has to change."""
+    if stride != 1 or b.shape[0] != out:
+        conv(b, out, stride=stride, act="relu")
+
+
+def bottleneck(b: BlockBuilder, out: int, expand: float, stride: int = 1) -> None:
+    """ResNet-D's bottleneck: the shortcut averages before it projects."""
+    x = b.shape
+    middle = round_channels(round(out * expand))
+    conv(b, middle, act="relu", name="reduce")
+    conv(b, middle, 3, stride, "relu", name="spatial")
+    conv(b, out, name="project")
+    branch, shortcut = b.last, 0
+    if stride != 1:
+        overhang = (0, 0, -x[1] % stride, -x[2] % stride)
+        shortcut = b.add("pool", ops.MeanPool((stride, stride), (stride, stride), overhang), 0)
+    if stride != 1 or x[0] != out:
+        conv(b, out, name="shortcut", source=shortcut)
+        shortcut = b.last
+    b.add("add", ops.Add(), branch, shortcut)
+    b.add("act", ops.Activation("relu"))
+
+
+def residual_conv(b: BlockBuilder, kernel: int, act: str) -> None:
+    conv(b, b.shape[0], kernel, act=act)
+    b.add("add", ops.Add(), b.last, 0)
+
+
+def max_pool(b: BlockBuilder, kernel: int, stride: int) -> None:
+    pad = kernel // 2
+    b.add("pool", ops.MaxPool((kernel, kernel), (stride, stride), (pad, pad, pad, pad)))
+
+
+def global_mean(b: BlockBuilder) -> None:
+    b.add("mean", ops.GlobalMean())
+
+
+def classifier(b: BlockBuilder, classes: int, pool: bool = True) -> None:
+    if pool:
+        global_mean(b)
+    b.add("flatten", ops.Flatten())
+    b.add("linear", ops.Linear(classes))
+
+
+BLOCK_TYPES: dict[str, Callable[..., None]] = {
+    make.__name__: make
+    for make in (conv, mbconv, fbnet, skip, bottleneck, residual_conv, max_pool, global_mean,
+                 classifier)
+}  # fmt: skip
+
+
+class Recipe(NamedTuple):
+    """A block by type, parameters and input shape. It survives a round trip through JSON."""
+
+    block: str
+    params: tuple[tuple[str, Any], ...]
+    input: Shape
+
+    @classmethod
+    def of(cls, block: str, params: Any, shape: Iterable[int]) -> "Recipe":
+        return cls(block, tuple(sorted(dict(params).items())), tuple(shape))
+
+
+@lru_cache(maxsize=16_384)
+def make_block(recipe: Recipe) -> Block:
+    if recipe.block not in BLOCK_TYPES:
+        raise InputError(f"unknown block type {recipe.block!r}; there are {listing(BLOCK_TYPES)}")
+    builder = BlockBuilder(recipe.input)
+    try:
+        BLOCK_TYPES[recipe.block](builder, **dict(recipe.params))
+    except TypeError as error:
+        raise InputError(f"bad parameters for a {recipe.block} block: {error}") from error
+    return builder.block()
+
+
+def make_network(recipes: Iterable[Recipe]) -> Network:
+    return Network(tuple(map(make_block, recipes)))

@@ -1,0 +1,1 @@
+"""Search spaces as data, their archs, and every spelling of an arch."""

@@ -1,0 +1,49 @@
+"""Which variables matter in a given arch, so that equal networks get equal codes."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from latency_tables.spaces.slots import UNUSED, Lookup, Slot, Variable
+
+# One row per arch: a code for each variable, then the resolution in pixels.
+Encoded = NDArray[np.int16]
+
+
+class Choices:
+    def __init__(self, variables: list[Variable], slots: list[Slot]) -> None:
+        self.variables = variables
+        self.sizes = np.array([len(v.options) for v in variables], dtype=np.int16)
+        self.fields: dict[str, range] = {}
+        for at, variable in enumerate(variables):
+            self.fields[variable.field] = range(at - variable.position, at + 1)
+
+        effects: list[list[Lookup]] = [[] for _ in variables]
+        gates: list[list[Lookup | None]] = [[] for _ in variables]
+        for slot in slots:
+            for lookup in slot.lookups:
+                effects[lookup.variable].append(lookup)
+                gates[lookup.variable].append(None if lookup is slot.gate else slot.gate)
+        self._always = np.array([None in found for found in gates], dtype=bool)
+        self._gates = [
+            (at, gate.variable, np.array(gate.values + (False,) * (UNUSED + 1 - len(gate.values))))
+            for at, found in enumerate(gates)
+            for gate in found
+            if gate and not self._always[at]
+        ]
+        # Options with the same effect everywhere collapse into the first of them.
+        self._canonical = np.zeros((len(variables), UNUSED + 1), dtype=np.uint8)
+        for at, variable in enumerate(variables):
+            seen = [[e.values[code] for e in effects[at]] for code in range(len(variable.options))]
+            self._canonical[at, : len(seen)] = [seen.index(effect) for effect in seen]
+
+    def active(self, codes: NDArray[np.integer]) -> NDArray[np.bool_]:
+        """For rows of codes, which variables have an effect."""
+        active = np.tile(self._always, (len(codes), 1))
+        for variable, gate, is_open in self._gates:
+            active[:, variable] |= is_open[codes[:, gate]]
+        return active
+
+    def normalise(self, codes: NDArray[np.integer]) -> NDArray[np.uint8]:
+        """Canonical codes, with UNUSED wherever a variable has no effect."""
+        canonical = self._canonical[np.arange(len(self.variables)), codes]
+        return np.where(self.active(codes), canonical, np.uint8(UNUSED))

@@ -1,0 +1,100 @@
+"""Which block sits in which slot, for every arch of a space at its resolutions."""
+
+from dataclasses import dataclass
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from latency_tables.errors import NotCoveredError, listing
+from latency_tables.network.blocks import Recipe, make_block
+from latency_tables.spaces.choices import Encoded
+from latency_tables.spaces.space import Space
+from latency_tables.spaces.spelling import MAX_RESOLUTION
+
+EMPTY = -1  # the row of a slot that holds no block
+
+
+class SlotRows(NamedTuple):
+    name: str
+    variables: tuple[int, ...]
+    rows: NDArray[np.intp]  # one axis for the resolution, then one for each variable
+
+
+@dataclass(eq=False)
+class Layout:
+    """Rows are the distinct blocks. Each slot picks one from a few of the arch's codes."""
+
+    space: Space
+    recipes: list[Recipe]
+    slots: list[SlotRows]
+
+    def __post_init__(self) -> None:
+        self.cells = np.concatenate([slot.rows.ravel() for slot in self.slots])
+        # One matrix product turns codes into every slot's cell. Floats, to have BLAS do it.
+        self._strides = np.zeros((len(self.space.choices.sizes) + 1, len(self.slots)), np.float32)
+        for at, slot in enumerate(self.slots):
+            steps = np.cumprod([1, *slot.rows.shape[:0:-1]])[::-1]
+            self._strides[[-1, *slot.variables], at] = steps
+        self._starts = np.cumsum([0, *(s.rows.size for s in self.slots[:-1])], dtype=np.float32)
+        self._position = np.full(MAX_RESOLUTION + 2, -1, dtype=np.float32)
+        self._position[list(self.space.resolutions)] = range(len(self.space.resolutions))
+
+    def uncovered(self, resolution: int) -> NotCoveredError:
+        return NotCoveredError(
+            f"resolution {resolution} is not in this table, which covers "
+            f"{listing(self.space.resolutions)}; measure it with --resolutions {resolution}"
+        )
+
+    def cells_of(self, encoded: Encoded) -> NDArray[np.intp]:
+        """For checked archs, each slot's index into `cells`."""
+        codes = encoded.astype(np.float32)
+        codes[:, -1] = position = self._position.take(encoded[:, -1], mode="clip")
+        if len(position) and position.min() < 0:
+            raise self.uncovered(int(encoded[position.argmin(), -1]))
+        cells = codes @ self._strides
+        cells += self._starts
+        return cells.astype(np.intp)
+
+    def rows_of(self, encoded: Encoded) -> NDArray[np.intp]:
+        """For checked archs, each slot's row, or EMPTY."""
+        rows: NDArray[np.intp] = self.cells[self.cells_of(encoded)]
+        return rows
+
+    def totals(self, values: NDArray[np.float64], encoded: Encoded) -> NDArray[np.float64]:
+        """The sum, for each arch, of one value per row."""
+        totals: NDArray[np.float64] = np.append(values, 0.0)[self.rows_of(encoded)].sum(axis=1)
+        return totals
+
+
+def lay_out(space: Space) -> Layout:
+    """Walks the chain once, tracking which variables the current shape depends on."""
+    sizes = space.choices.sizes.tolist()
+    recipes: list[Recipe] = []
+    row_of: dict[str, int] = {}
+    slots = []
+    shaping: tuple[int, ...] = ()
+    shapes = {(at,): space.input_shape(r) for at, r in enumerate(space.resolutions)}
+    for slot in space.slots:
+        variables = tuple(sorted({*shaping, *(lookup.variable for lookup in slot.lookups)}))
+        rows = np.full((len(space.resolutions), *(sizes[v] for v in variables)), EMPTY, np.intp)
+        outputs = {}
+        for cell in product(*map(range, rows.shape)):
+            codes = dict(zip(variables, cell[1:], strict=True))
+            outputs[cell] = shape = shapes[(cell[0], *(codes[v] for v in shaping))]
+            recipe = slot.recipe(codes, shape)
+            if recipe and (block := make_block(recipe)).nodes:
+                rows[cell] = row = row_of.setdefault(block.key, len(recipes))
+                if row == len(recipes):
+                    recipes.append(recipe)
+                outputs[cell] = block.output
+        slots.append(SlotRows(slot.name, variables, rows))
+        axes = [
+            axis
+            for axis in range(1, rows.ndim)
+            if any(out != outputs[(*c[:axis], 0, *c[axis + 1 :])] for c, out in outputs.items())
+        ]
+        shaping = tuple(variables[axis - 1] for axis in axes)
+        shapes = {(c[0], *(c[axis] for axis in axes)): out for c, out in outputs.items()}
+    return Layout(space, recipes, slots)

@@ -1,0 +1,91 @@
+"""Turns a space's description into variables and slots.
+
+A variable is one entry of one list of choices, such as `ks[3]`. A slot is one position in the
+chain of blocks. An arch gives each variable a code: the index of the chosen option.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from latency_tables.errors import InputError
+from latency_tables.network.blocks import Recipe
+from latency_tables.network.ops import Shape
+
+UNUSED = 255  # the code of a variable that has no effect, or whose value is not an option
+
+
+class Variable(NamedTuple):
+    field: str
+    position: int
+    options: tuple[Any, ...]
+
+    def __str__(self) -> str:
+        return f"{self.field}[{self.position}]"
+
+
+class Lookup(NamedTuple):
+    """A value that depends on one variable: `values[code]`."""
+
+    variable: int
+    values: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Slot:
+    name: str
+    fixed: dict[str, Any]
+    chosen: dict[str, Lookup]  # the parameter `variant` sets several parameters at once
+    gate: Lookup | None  # whether the slot holds a block at all
+
+    @property
+    def lookups(self) -> list[Lookup]:
+        return [*self.chosen.values(), *([self.gate] if self.gate else [])]
+
+    def recipe(self, codes: Sequence[int] | dict[int, int], shape: Shape) -> Recipe | None:
+        if self.gate and not self.gate.values[codes[self.gate.variable]]:
+            return None
+        params = self.fixed | {name: v[codes[at]] for name, (at, v) in self.chosen.items()}
+        params |= params.pop("variant", {})
+        return Recipe.of(params.pop("block"), params, shape)
+
+
+def read_variables(spec: dict[str, Any]) -> list[Variable]:
+    return [
+        Variable(field, position, tuple(choice["options"]))
+        for field, choice in spec["choices"].items()
+        for position in range(choice["count"])
+    ]
+
+
+def read_slots(spec: dict[str, Any], variables: list[Variable]) -> list[Slot]:
+    """Unrolls the layers. A reference with no `index` takes its list's next entry each time."""
+    index = {(v.field, v.position): at for at, v in enumerate(variables)}
+    taken: Counter[str] = Counter()
+
+    def lookup(reference: dict[str, Any]) -> Lookup:
+        field = reference["choice"]
+        position = reference.get("index", taken[field])
+        taken[field] = position + 1
+        if (field, position) not in index:
+            raise InputError(f"{spec['name']} refers to {field}[{position}], which is no choice")
+        at = index[field, position]
+        return Lookup(at, tuple(reference.get("values", variables[at].options)))
+
+    slots = []
+    for layer in spec["layers"]:
+        params = dict(layer)
+        name, repeat = params.pop("name"), params.pop("repeat", 1)
+        depth = lookup(params.pop("depth")) if "depth" in params else None
+        for position in range(repeat):
+            fixed = {k: v for k, v in params.items() if not isinstance(v, dict)}
+            if position:
+                fixed.pop("stride", None)
+            chosen = {k: lookup(v) for k, v in params.items() if isinstance(v, dict)}
+            gate = None
+            if depth and position >= min(depth.values):
+                gate = Lookup(depth.variable, tuple(position < d for d in depth.values))
+            label = f"{name}.{position + 1}" if repeat > 1 else name
+            slots.append(Slot(label, fixed, chosen, gate))
+    return slots

@@ -1,0 +1,192 @@
+"""A space is a family of networks described by choices; an arch is one set of choices."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from latency_tables.digest import digest
+from latency_tables.errors import InputError, listing
+from latency_tables.network.blocks import Recipe, make_block, make_network
+from latency_tables.network.graph import Counts, Network
+from latency_tables.network.ops import Shape
+from latency_tables.spaces.choices import Choices, Encoded
+from latency_tables.spaces.slots import UNUSED, read_slots, read_variables
+from latency_tables.spaces.spelling import (
+    MAX_RESOLUTION,
+    MIN_RESOLUTION,
+    Speller,
+    read_resolution,
+)
+
+MAX_RESOLUTIONS = 64
+
+ArchLike: TypeAlias = "Arch | str | Mapping[str, Any]"
+
+
+@dataclass(frozen=True, repr=False)
+class Arch:
+    """Made by `Space.parse`, `sample` and `decode`. `str(arch)` is its text form."""
+
+    space: "Space"
+    codes: bytes
+    resolution: int
+
+    def _values(self, field: str, unused: Any = None) -> list[Any]:
+        variables = self.space.choices.variables
+        return [
+            variables[at].options[code] if (code := self.codes[at]) != UNUSED
+            else (variables[at].options[0] if unused is None else unused)
+            for at in self.space.choices.fields[field]
+        ]  # fmt: skip
+
+    def __str__(self) -> str:
+        fields = (",".join(map(str, self._values(f, 0))) for f in self.space.choices.fields)
+        return f"{':'.join(fields)}@{self.resolution}"
+
+    def __repr__(self) -> str:
+        return f"Arch({self.space.name!r}, {str(self)!r})"
+
+    def to_dict(self) -> dict[str, list[Any]]:
+        """OFA's form. Unused slots hold the first option, since a supernet reads them too."""
+        return {f: self._values(f) for f in self.space.choices.fields} | {"r": [self.resolution]}
+
+    def recipes(self) -> list[Recipe]:
+        shape, recipes = self.space.input_shape(self.resolution), []
+        for slot in self.space.slots:
+            recipe = slot.recipe(self.codes, shape)
+            if recipe and (block := make_block(recipe)).nodes:
+                recipes.append(recipe)
+                shape = block.output
+        return recipes
+
+    def network(self) -> Network:
+        return make_network(self.recipes())
+
+    @property
+    def id(self) -> str:
+        """Equal for archs that are the same network, however they were spelled."""
+        return self.network().key
+
+    @property
+    def counts(self) -> Counts:
+        return self.network().counts
+
+
+class Space:
+    def __init__(self, spec: dict[str, Any]) -> None:
+        self.spec = spec
+        self.name: str = spec["name"]
+        self.resolutions: tuple[int, ...] = tuple(spec["resolutions"])
+        variables = read_variables(spec)
+        self.slots = read_slots(spec, variables)
+        self.choices = Choices(variables, self.slots)
+        self._speller = Speller(self.name, self.choices, spec.get("standard_resolution"))
+
+    def __repr__(self) -> str:
+        return f"Space({self.name!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Space) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    @cached_property
+    def key(self) -> str:
+        """A hash of the networks the space can make. Default resolutions play no part."""
+        return digest([self.spec[part] for part in ("channels", "choices", "layers")])
+
+    def input_shape(self, resolution: int) -> Shape:
+        return (self.spec["channels"], resolution, resolution)
+
+    def at(self, resolutions: Iterable[int] | None) -> "Space":
+        """The same space, sampling other resolutions."""
+        if resolutions is None:
+            return self
+        pixels = sorted({read_resolution(r) for r in resolutions})
+        if not 1 <= len(pixels) <= MAX_RESOLUTIONS:
+            raise InputError(f"give 1 to {MAX_RESOLUTIONS} resolutions, not {len(pixels)}")
+        return Space(self.spec | {"resolutions": pixels})
+
+    def parse(self, arch: ArchLike) -> Arch:
+        if isinstance(arch, Arch):
+            if arch.space != self:
+                raise InputError(f"this arch belongs to {arch.space.name}, not to {self.name}")
+            return arch
+        return Arch(self, *self._speller.read(arch))
+
+    def skim(self, arch: ArchLike) -> tuple[bytes, int]:
+        """Codes and resolution with the least work. Codes may be UNUSED where they must not be."""
+        skimmed = None if type(arch) is Arch else self._speller.skim(arch)
+        if skimmed is None:
+            parsed = self.parse(arch)
+            return parsed.codes, parsed.resolution
+        return skimmed
+
+    def encode(self, archs: Iterable[ArchLike], places: Iterable[str] | None = None) -> Encoded:
+        """Archs as rows of integers. An error names its arch by position, or by `places`."""
+        if isinstance(archs, str | Mapping | Arch):
+            raise InputError("expected a list of archs, and got a single one")
+        archs = list(archs)
+        skimmed: list[tuple[bytes, int]] = []
+        at = 0
+        try:
+            try:
+                for arch in archs:
+                    skimmed.append(self.skim(arch))  # noqa: PERF401 - the count locates an error
+            finally:
+                at = len(skimmed)
+            flat = bytearray().join([codes for codes, _ in skimmed])
+            codes = np.frombuffer(flat, np.uint8).reshape(len(archs), len(self.choices.sizes))
+            doubtful = (self.choices.active(codes) & (codes == UNUSED)).any(axis=1)
+            for at in np.flatnonzero(doubtful).tolist():
+                codes[at] = list(self.parse(archs[at]).codes)
+        except InputError as error:
+            place = list(places)[at] if places else f"arch {at + 1} of {len(archs)}"
+            raise InputError(f"{place}: {error}") from None
+        encoded = np.empty((len(archs), codes.shape[1] + 1), dtype=np.int16)
+        encoded[:, :-1] = codes * (codes != UNUSED)
+        encoded[:, -1] = [resolution for _, resolution in skimmed]
+        return encoded
+
+    def check(self, encoded: Encoded) -> None:
+        """Refuses an array that `encode` could not have made."""
+        sizes = self.choices.sizes
+        if encoded.ndim != 2 or encoded.shape[1] != len(sizes) + 1 or encoded.dtype.kind not in "iu":
+            raise InputError(f"encoded archs of {self.name} are integers, {len(sizes) + 1} a row")
+        if len(encoded) and (encoded.min() < 0 or (encoded[:, :-1] >= sizes).any()):
+            row, at = np.argwhere((encoded[:, :-1] >= sizes) | (encoded < 0).any(1)[:, None])[0]
+            variable = self.choices.variables[at]
+            raise InputError(
+                f"encoded arch {row + 1} has a code out of range; "
+                f"{variable} indexes {listing(variable.options)}"
+            )
+
+    def decode(self, encoded: Encoded) -> list[Arch]:
+        self.check(encoded)
+        pixels = encoded[:, -1]
+        for odd in pixels[(pixels < MIN_RESOLUTION) | (pixels > MAX_RESOLUTION)][:1]:
+            read_resolution(int(odd))
+        codes = self.choices.normalise(encoded[:, :-1])
+        return [Arch(self, c.tobytes(), r) for c, r in zip(codes, pixels.tolist(), strict=True)]
+
+    def sample_encoded(self, count: int, seed: int | np.random.Generator | None = None) -> Encoded:
+        """Each choice, and the resolution, drawn uniformly."""
+        sizes = np.append(self.choices.sizes, len(self.resolutions))
+        rng = np.random.default_rng(seed)
+        encoded = rng.integers(sizes, size=(count, len(sizes)), dtype=np.int16)
+        encoded[:, -1] = np.array(self.resolutions)[encoded[:, -1]]
+        return encoded
+
+    def sample(self, count: int, seed: int | np.random.Generator | None = None) -> list[Arch]:
+        return self.decode(self.sample_encoded(count, seed))
+
+    def smallest(self) -> Arch:
+        """The first option everywhere, at the lowest resolution. Options run from light to heavy."""
+        return self.decode(np.array([[*self.choices.sizes * 0, self.resolutions[0]]]))[0]
+
+    def largest(self) -> Arch:
+        return self.decode(np.array([[*self.choices.sizes - 1, self.resolutions[-1]]]))[0]

@@ -1,0 +1,136 @@
+"""What agents and the server say to each other."""
+
+from statistics import median
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
+
+from latency_tables.digest import digest
+
+PROTOCOL = 1
+MAX_LEASE_ITEMS = 256
+MAX_SAMPLES = 10_000
+MAX_LOG_CHARS = 8_000
+MAX_WAIT_S = 600.0
+
+DEVICE_NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"
+DeviceName = Annotated[str, StringConstraints(pattern=DEVICE_NAME)]
+Text = Annotated[str, StringConstraints(max_length=256, pattern=r"^[^\x00-\x1f]*$")]
+Log = Annotated[str, StringConstraints(max_length=MAX_LOG_CHARS, pattern=r"^[^\x00]*$")]
+Milliseconds = Annotated[float, Field(gt=0, lt=1e8)]
+Seconds = Annotated[float, Field(ge=0, lt=1e8)]
+RowId = Annotated[int, Field(ge=0, lt=2**62)]
+Readings = Annotated[dict[Text, bool | int | float | Text], Field(max_length=64)]
+Precision = Literal["fp32", "fp16", "int8"]
+Statistic = Literal["median", "mean"]
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class Target(Message):
+    """A device and everything that changes its numbers."""
+
+    device: DeviceName
+    hardware: Text
+    runtime: Text
+    runtime_version: Text
+    backend: Text  # the provider or delegate
+    threads: int = Field(ge=1, le=1024)
+    cores: list[Annotated[int, Field(ge=0, le=4095)]] | None = Field(None, max_length=1024)
+    batch: int = Field(ge=1, le=4096)
+    precision: Precision
+    statistic: Statistic = "median"
+    lowering: int = Field(ge=1, le=10_000)
+    details: Readings = {}
+
+    @property
+    def id(self) -> str:
+        return digest(self.model_dump())
+
+
+class Summary(Message):
+    """All that some tools give: one named statistic of the runs."""
+
+    statistic: Statistic
+    value_ms: Milliseconds
+    runs: int | None = Field(None, ge=1, le=10**9)
+
+
+class Visit(Message):
+    """One measurement: raw timings or a summary, and the conditions at the time."""
+
+    samples_ms: list[Milliseconds] = Field([], max_length=MAX_SAMPLES)
+    summary: Summary | None = None
+    crowded: bool = False  # the core stayed slowed by a neighbour, so other visits count first
+    conditions: Readings = {}
+
+    @model_validator(mode="after")
+    def _has_one_form(self) -> Self:
+        if bool(self.samples_ms) == bool(self.summary):
+            raise ValueError("a visit has either samples or a summary")
+        return self
+
+    @property
+    def statistic(self) -> Statistic:
+        return self.summary.statistic if self.summary else "median"
+
+    @property
+    def latency_ms(self) -> float:
+        return self.summary.value_ms if self.summary else median(self.samples_ms)
+
+
+class Registration(Message):
+    protocol: int
+    target: Target
+
+
+class LeaseRequest(Message):
+    target: Text
+    job: Text | None = None  # take work of this job only
+    max_items: int = Field(1, ge=1, le=MAX_LEASE_ITEMS)
+    wait_s: float = Field(0, ge=0, le=MAX_WAIT_S)
+
+
+class Item(Message):
+    id: RowId
+    network: list[dict[str, Any]]
+    inner: bool = False  # a block, to be timed as it would sit inside a network
+
+
+class Lease(Message):
+    token: Text
+    lease_s: float
+    items: list[Item]
+
+
+class Outcome(Message):
+    item: RowId
+    visit: Visit | None = None
+    error: Log | None = None
+    cost_s: Seconds = 0  # device time, loading included
+    age_s: Seconds = 0  # how long ago it finished, so that only the server's clock is trusted
+
+    @model_validator(mode="after")
+    def _has_one_form(self) -> Self:
+        if (self.visit is None) == (self.error is None):
+            raise ValueError("an outcome has either a visit or an error")
+        return self
+
+
+class Report(Message):
+    """Ends a lease. Items with no outcome go back to the queue."""
+
+    outcomes: list[Outcome] = Field(max_length=MAX_LEASE_ITEMS)
+    waiting_for: Log | None = None  # why the device cannot measure now
+
+
+class ModelRequest(Message):
+    """From an agent that can run a format but has no package that writes it."""
+
+    format: Text
+    network: list[dict[str, Any]] = Field(min_length=1, max_length=1000)
+    inner: bool = False
+    batch: int = Field(1, ge=1, le=4096)
+    precision: Precision = "fp32"
