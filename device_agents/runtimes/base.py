@@ -1,0 +1,117 @@
+"""What a runtime provides. One that runs in this process only has to prepare a callable."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from device_agents import host
+from device_agents.core_watch import CoreWatch
+from device_agents.settings import Settings
+from device_agents.timing import Effort, Run, time_runs
+from latency_tables.errors import InputError
+from latency_tables.lowering import LOWERING_VERSION
+from latency_tables.lowering.files import model_bytes
+from latency_tables.network.blocks import Recipe, make_network
+from latency_tables.network.graph import Network
+from latency_tables.wire import Readings, Statistic, Target, Visit
+
+# Run at start, so that a runtime that cannot work says so before it takes any work.
+PROBE = make_network([Recipe.of("conv", {"out": 16, "kernel": 3, "act": "relu"}, (16, 32, 32))])
+
+_NOISE = np.random.default_rng(0).standard_normal(65_521).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Task:
+    network: Network
+    inner: bool = False
+    file: Path | None = None  # the model, where it was written elsewhere
+
+
+class Runtime(ABC):
+    accepts: ClassVar[frozenset[str]] = frozenset()  # which of the runtime-specific settings
+    model_format: str | None = None
+    machine = "this machine"  # agents that name the same machine take turns
+
+    hardware: str
+    version: str
+    backend: str
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.cores = settings.cores
+        self.details: Readings = {}
+        self.statistic: Statistic = "median"
+
+    @abstractmethod
+    def visit(self, task: Task) -> Visit: ...
+
+    def probe(self, task: Task) -> None:
+        self.statistic = self.visit(task).statistic
+
+    def model(self, task: Task) -> bytes:
+        if task.file:
+            return task.file.read_bytes()
+        batch, precision = self.settings.batch, self.settings.precision
+        return model_bytes(task.network, str(self.model_format), batch, precision, task.inner)
+
+    def refuse(self, precision: str, reason: str) -> None:
+        if self.settings.precision == precision:
+            raise InputError(f"--precision {precision}: {reason}")
+
+    def target(self) -> Target:
+        settings = self.settings
+        return Target(
+            device=settings.name,
+            hardware=self.hardware,
+            runtime=settings.runtime,
+            runtime_version=self.version,
+            backend=self.backend,
+            threads=settings.threads,
+            cores=self.cores,
+            batch=settings.batch,
+            precision=settings.precision,
+            statistic=self.statistic,
+            lowering=LOWERING_VERSION,
+            details=self.details,
+        )
+
+
+class LocalRuntime(Runtime):
+    effort = Effort()
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.cores = host.claim_cores(settings.cores, settings.threads)
+        self.hardware = host.processor()
+        self._watch = CoreWatch(may_move=settings.threads == 1, hindrance=self.hindrance)
+
+    @abstractmethod
+    def prepare(self, task: Task) -> Run: ...
+
+    def probe(self, task: Task) -> None:
+        self.prepare(task)()
+
+    def hindrance(self) -> str | None:
+        """Why the run just made cannot be trusted, if the hardware knows of a reason."""
+        return None
+
+    def conditions(self) -> Readings:
+        return dict(host.conditions())
+
+    def visit(self, task: Task) -> Visit:
+        run = self.prepare(task)
+        with self._watch.visit():
+            samples, discarded, crowded = time_runs(run, self.effort, self._watch)
+        conditions = self.conditions() | {"discarded": discarded, "pulse_us": self._watch.pulse_us}
+        return Visit(samples_ms=samples, crowded=crowded, conditions=conditions)
+
+
+def example_input(shape: Any, dtype: DTypeLike) -> NDArray[Any]:
+    noise = _NOISE if np.dtype(dtype).kind == "f" else (_NOISE * 16).astype(np.int8)
+    return np.resize(noise[: prod(shape)].astype(dtype, copy=False), shape)
