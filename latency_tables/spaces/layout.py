@@ -41,6 +41,10 @@ class Layout:
         self._position = np.full(MAX_RESOLUTION + 2, -1, dtype=np.float32)
         self._position[list(self.space.resolutions)] = range(len(self.space.resolutions))
 
+    @property
+    def keys(self) -> list[str]:
+        return [make_block(recipe).key for recipe in self.recipes]
+
     def uncovered(self, resolution: int) -> NotCoveredError:
         return NotCoveredError(
             f"resolution {resolution} is not in this table, which covers "
@@ -62,17 +66,15 @@ class Layout:
         rows: NDArray[np.intp] = self.cells[self.cells_of(encoded)]
         return rows
 
-    def totals(self, values: NDArray[np.float64], encoded: Encoded) -> NDArray[np.float64]:
-        """The sum, for each arch, of one value per row."""
-        totals: NDArray[np.float64] = np.append(values, 0.0)[self.rows_of(encoded)].sum(axis=1)
-        return totals
 
+def lay_out(space: Space, share_rows: bool = True) -> Layout:
+    """Walks the chain once, tracking which variables the current shape depends on.
 
-def lay_out(space: Space) -> Layout:
-    """Walks the chain once, tracking which variables the current shape depends on."""
+    Without `share_rows`, a block that several resolutions have in common gets a row for each.
+    """
     sizes = space.choices.sizes.tolist()
     recipes: list[Recipe] = []
-    row_of: dict[str, int] = {}
+    row_of: dict[tuple[str, int], int] = {}
     slots = []
     shaping: tuple[int, ...] = ()
     shapes = {(at,): space.input_shape(r) for at, r in enumerate(space.resolutions)}
@@ -85,7 +87,8 @@ def lay_out(space: Space) -> Layout:
             outputs[cell] = shape = shapes[(cell[0], *(codes[v] for v in shaping))]
             recipe = slot.recipe(codes, shape)
             if recipe and (block := make_block(recipe)).nodes:
-                rows[cell] = row = row_of.setdefault(block.key, len(recipes))
+                key = (block.key, 0 if share_rows else cell[0])
+                rows[cell] = row = row_of.setdefault(key, len(recipes))
                 if row == len(recipes):
                     recipes.append(recipe)
                 outputs[cell] = block.output

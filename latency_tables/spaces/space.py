@@ -34,17 +34,15 @@ class Arch:
     codes: bytes
     resolution: int
 
-    def _values(self, field: str, unused: Any = None) -> list[Any]:
+    def _values(self, field: str) -> list[Any]:
         variables = self.space.choices.variables
         return [
-            variables[at].options[code] if (code := self.codes[at]) != UNUSED
-            else (variables[at].options[0] if unused is None else unused)
+            variables[at].options[self.codes[at] * (self.codes[at] != UNUSED)]
             for at in self.space.choices.fields[field]
-        ]  # fmt: skip
+        ]
 
     def __str__(self) -> str:
-        fields = (",".join(map(str, self._values(f, 0))) for f in self.space.choices.fields)
-        return f"{':'.join(fields)}@{self.resolution}"
+        return self.space.speller.write(self.codes, self.resolution)
 
     def __repr__(self) -> str:
         return f"Arch({self.space.name!r}, {str(self)!r})"
@@ -83,7 +81,7 @@ class Space:
         variables = read_variables(spec)
         self.slots = read_slots(spec, variables)
         self.choices = Choices(variables, self.slots)
-        self._speller = Speller(self.name, self.choices, spec.get("standard_resolution"))
+        self.speller = Speller(self.name, self.choices, spec.get("standard_resolution"))
 
     def __repr__(self) -> str:
         return f"Space({self.name!r})"
@@ -113,18 +111,23 @@ class Space:
 
     def parse(self, arch: ArchLike) -> Arch:
         if isinstance(arch, Arch):
-            if arch.space != self:
+            if arch.space is not self and arch.space != self:
                 raise InputError(f"this arch belongs to {arch.space.name}, not to {self.name}")
             return arch
-        return Arch(self, *self._speller.read(arch))
+        return Arch(self, *self.speller.read(arch))
 
     def skim(self, arch: ArchLike) -> tuple[bytes, int]:
         """Codes and resolution with the least work. Codes may be UNUSED where they must not be."""
-        skimmed = None if type(arch) is Arch else self._speller.skim(arch)
+        skimmed = None if type(arch) is Arch else self.speller.skim(arch)
         if skimmed is None:
             parsed = self.parse(arch)
             return parsed.codes, parsed.resolution
         return skimmed
+
+    def texts(self, encoded: Encoded) -> list[str]:
+        """The text form of each checked arch."""
+        codes = map(bytes, self.choices.normalise(encoded[:, :-1]))
+        return list(map(self.speller.write, codes, encoded[:, -1].tolist()))
 
     def encode(self, archs: Iterable[ArchLike], places: Iterable[str] | None = None) -> Encoded:
         """Archs as rows of integers. An error names its arch by position, or by `places`."""

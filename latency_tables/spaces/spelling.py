@@ -1,4 +1,4 @@
-"""Reads every spelling of an arch into codes and a resolution."""
+"""Reads every spelling of an arch into codes and a resolution, and writes the text form."""
 
 import ast
 import json
@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from itertools import repeat
 from numbers import Real
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -75,6 +76,14 @@ class Speller:
             }
             for variable in choices.variables
         ]
+        ends = {span[-1]: ":" for span in choices.fields.values()} | {len(self._codes) - 1: "@"}
+        self._words = [
+            {code: f"{option}{ends.get(at, ',')}" for code, option in [*enumerate(v.options), (UNUSED, 0)]}
+            for at, v in enumerate(choices.variables)
+        ]
+
+    def write(self, codes: bytes, resolution: int) -> str:
+        return f"{''.join(map(getitem, self._words, codes))}{resolution}"
 
     def skim(self, arch: Any) -> tuple[bytes, int] | None:
         """The two common spellings, quickly. None, or UNUSED where it matters, means: `read` it."""

@@ -1,0 +1,19 @@
+"""Tables in other shapes: for spreadsheets, and for other tools' readers."""
+
+from latency_tables.errors import InputError, excerpt, listing
+from latency_tables.formats import peers
+from latency_tables.formats.spreadsheet import csv_files
+from latency_tables.table import Table
+from latency_tables.table_file import table_bytes
+
+FORMATS = ("json", "csv", *peers.DIALECTS)
+
+
+def export_files(table: Table, name: str) -> dict[str, bytes]:
+    """The files of an export, by their usual names. Only `ofa` has more than one."""
+    name = name.lower()
+    if name not in FORMATS:
+        raise InputError(f"unknown format {excerpt(name)}; there are {listing(FORMATS)}")
+    if name == "json":
+        return {"table.json": table_bytes(table)}
+    return csv_files(table) if name == "csv" else peers.export(table, name)

@@ -1,0 +1,140 @@
+"""The table file: plain JSON that holds all it takes to price an arch."""
+
+import json
+from datetime import UTC, datetime
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from latency_tables.digest import digest
+from latency_tables.disk import read_bytes, write_whole
+from latency_tables.errors import InputError, excerpt
+from latency_tables.network.blocks import Recipe, make_block
+from latency_tables.spaces.layout import EMPTY, Layout, SlotRows
+from latency_tables.spaces.space import Space
+from latency_tables.table import Floats, Spread, Table
+
+FORMAT, VERSION = "latlab-table", 1
+MAX_TABLE_BYTES = 32 * 2**20
+
+
+def load_table(path: str | PathLike[str]) -> Table:
+    return parse_table(read_bytes(Path(path), MAX_TABLE_BYTES), str(path))
+
+
+def save_table(table: Table, path: str | PathLike[str]) -> None:
+    write_whole(Path(path), table_bytes(table))
+
+
+def table_bytes(table: Table) -> bytes:
+    """One line for each row, slot and test net, so that the file can be read and compared."""
+    parts = []
+    for name, value in table.document.items():
+        listed = isinstance(value, list) and value
+        lines = ",\n".join(f"  {json.dumps(entry)}" for entry in value) if listed else None
+        parts.append(f" {json.dumps(name)}: " + (f"[\n{lines}\n ]" if lines else json.dumps(value)))
+    return ("{\n" + ",\n".join(parts) + "\n}\n").encode()
+
+
+def parse_table(content: bytes | str, name: str = "the table") -> Table:
+    try:
+        document = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{name} is not JSON ({error}); `latlab import` reads other tools' tables"
+        ) from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise InputError(f"{name} is not a latlab table: it lacks \"format\": \"{FORMAT}\"")
+    if document.get("version") != VERSION or document.get("model") != "sum":
+        raise InputError(
+            f"{name} is {FORMAT} version {excerpt(document.get('version'))} with a "
+            f"{excerpt(document.get('model'))} model; this latlab reads version {VERSION} "
+            "with a 'sum' model. Upgrade latlab"
+        )
+    try:
+        return _read(document)
+    except KeyError as error:
+        raise InputError(f"{name} is damaged: it lacks {error}") from None
+    except (TypeError, ValueError, IndexError, AttributeError, OverflowError) as error:
+        raise InputError(f"{name} is damaged: {error}") from None
+
+
+def _read(document: dict[str, Any]) -> Table:
+    space, rows = Space(document["space"]), document["rows"]
+    row_ms = np.array([np.nan if row["ms"] is None else row["ms"] for row in rows], dtype=float)
+    known = np.array([row["ms"] is not None for row in rows], dtype=bool)
+    for at in np.flatnonzero(known & ~((row_ms >= 0) & (row_ms < np.inf)))[:1]:
+        raise ValueError(f"row {at} takes {rows[at]['ms']} ms")
+    slots = []
+    for slot in document["slots"]:
+        shape = (len(space.resolutions), *space.choices.sizes[slot["variables"]])
+        picked = np.array(slot["rows"], dtype=np.intp).reshape(shape)
+        if picked.min() < EMPTY or picked.max() >= len(rows) or min([0, *slot["variables"]]) < 0:
+            raise ValueError(f"slot {excerpt(slot['name'])} refers to a row that does not exist")
+        slots.append(SlotRows(slot["name"], tuple(slot["variables"]), picked))
+    if [slot.name for slot in slots] != [slot.name for slot in space.slots]:
+        raise ValueError("its slots are not those of its space")
+    spread = None
+    if interval := document["interval"]:
+        own, shared = (np.array([row[key] for row in rows], float) for key in ("sd_ms", "shared_ms"))
+        spread = Spread(float(interval["relative"]), own, shared, float(interval["reach"]))
+        if not np.isfinite([own.sum(), shared.sum(axis=1).sum(), spread.relative, spread.reach]).all():
+            raise ValueError("its interval is not a number")
+    recipes = [Recipe.of(row["block"], row["params"], row["input"]) for row in rows]
+    return Table(document, Layout(space, recipes, slots), row_ms, spread)
+
+
+def _rounded(value: float, digits: int) -> float | None:
+    return None if np.isnan(value) else float(f"{value:.{digits}g}")
+
+
+def make_table(
+    layout: Layout,
+    row_ms: Floats,
+    source: dict[str, Any],
+    *,
+    target: dict[str, Any] | None = None,
+    error: dict[str, Any] | None = None,
+    spread: Spread | None = None,
+    lone_ms: Floats | None = None,
+    references: list[dict[str, Any]] | None = None,
+    test: list[dict[str, Any]] | None = None,
+) -> Table:
+    """NaN in `row_ms` is a row with no number."""
+    rows = []
+    for at, recipe in enumerate(layout.recipes):
+        block = make_block(recipe)
+        row: dict[str, Any] = {
+            "key": block.key,
+            "block": recipe.block,
+            "params": dict(recipe.params),
+            "input": recipe.input,
+            "output": block.output,
+            "ms": None if np.isnan(row_ms[at]) else float(row_ms[at]),
+        }
+        if lone_ms is not None:
+            row["lone_ms"] = _rounded(lone_ms[at], 5)
+        if spread:
+            row["sd_ms"] = _rounded(spread.own_ms[at], 3)
+            row["shared_ms"] = [_rounded(value, 3) for value in spread.shared_ms[at]]
+        rows.append(row)
+    content = {
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "model": "sum",
+        "target": target,
+        "source": source,
+        "error": error,
+        "interval": spread and {"relative": spread.relative, "reach": spread.reach},
+        "space": layout.space.spec,
+        "rows": rows,
+        "slots": [
+            {"name": slot.name, "variables": slot.variables, "rows": slot.rows.ravel().tolist()}
+            for slot in layout.slots
+        ],
+        "references": references or [],
+        "test": test or [],
+    }
+    document = {"format": FORMAT, "version": VERSION, "id": digest(content)} | content
+    return parse_table(json.dumps(document, allow_nan=False))
