@@ -10,8 +10,8 @@ import httpx
 
 from device_agents.measurer import Measurer
 from latency_tables import wire
-from latency_tables.addresses import detail, is_remote
-from latency_tables.errors import DeviceUnavailableError, LatlabError, ServerError
+from latency_tables.addresses import connection, detail
+from latency_tables.errors import DeviceUnavailableError, LatlabError
 
 log = logging.getLogger("latlab.agent")
 
@@ -22,10 +22,7 @@ _MAX_BACKOFF_S = 15.0
 
 class Agent:
     def __init__(self, server: str, measurer: Measurer, token: str | None = None) -> None:
-        headers = {"Authorization": f"Bearer {token}"} if token else {}
-        self._http = httpx.Client(
-            base_url=server, headers=headers, timeout=_POLL_S + 60, trust_env=is_remote(server)
-        )
+        self._http = httpx.Client(timeout=_POLL_S + 60, **connection(server, token))
         self._measurer = measurer
         measurer.fetch = lambda request: self._post("/agent/model", request).content
         self._stopping = threading.Event()
@@ -58,8 +55,8 @@ class Agent:
                 self._stopping.wait(self._pause_s)
 
     def stop(self) -> None:
+        """Takes no more work. Closing the measurer as well abandons the item in hand."""
         self._stopping.set()
-        self._measurer.close()
 
     def _take_turn(self, job: str | None) -> None:
         target = self.register().id
@@ -76,10 +73,17 @@ class Agent:
                 for item in lease.items:
                     finished.append((self._measurer.measure(item), time.monotonic()))
                     self.waiting_for, self._pause_s = None, 0.0
-                    if lost.is_set() or time.monotonic() - began > 1.5 * _TURN_S:
+                    if (
+                        lost.is_set()
+                        or self._stopping.is_set()
+                        or time.monotonic() - began > 1.5 * _TURN_S
+                    ):
                         break
         except DeviceUnavailableError as error:
             away = None if self._stopping.is_set() else str(error)
+            raise
+        except KeyboardInterrupt:
+            self.stop()  # one try at handing in what is finished
             raise
         finally:
             self._report(lease, finished, away)
@@ -118,8 +122,6 @@ class Agent:
         while True:
             try:
                 response = self._http.post(path, json=message.model_dump())
-            except httpx.UnsupportedProtocol as error:
-                raise ServerError(f"--server needs a URL such as http://host:8000: {error}") from None
             except httpx.TransportError as error:
                 problem = str(error)
             else:

@@ -31,7 +31,9 @@ class _Child:
     def open(self, settings: dict[str, Any]) -> None:
         self.runtime = open_runtime(Settings(**settings))
         needed = self.runtime.model_format
-        self.send(fetch=needed if needed and not can_write(needed) else None, probe=PROBE.describe())
+        self.send(
+            fetch=needed if needed and not can_write(needed) else None, probe=PROBE.describe()
+        )
 
     def probe(self, file: str | None) -> None:
         with exclusive(self.runtime.machine):

@@ -32,7 +32,9 @@ class CoreWatch:
 
     def __init__(self, may_move: bool, hindrance: Callable[[], str | None]) -> None:
         self._hindrance = hindrance
-        self._cores = sorted(os.sched_getaffinity(0)) if may_move and sys.platform == "linux" else []
+        self._cores = (
+            sorted(os.sched_getaffinity(0)) if may_move and sys.platform == "linux" else []
+        )
         self._history: deque[int] = deque(maxlen=_MEMORY)
         self._pulses: list[int] = []
         self._schedstats: list[int] = []

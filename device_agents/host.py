@@ -37,7 +37,9 @@ def claim_cores(cores: list[int] | None, threads: int) -> list[int] | None:
         allowed = process.cpu_affinity()
         if cores:
             if not set(cores) <= set(allowed):
-                raise InputError(f"--cores {listing(cores)}: this process may use {listing(allowed)}")
+                raise InputError(
+                    f"--cores {listing(cores)}: this process may use {listing(allowed)}"
+                )
             process.cpu_affinity(allowed := sorted(set(cores)))
     if threads > len(allowed):
         raise InputError(f"--threads {threads}: there are only {len(allowed)} cores to run on")

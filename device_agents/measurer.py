@@ -59,7 +59,11 @@ class Measurer:
             child.ready, previous, self._target = True, self._target or target, target
             if target != previous:
                 raise DeviceUnavailableError("the runtime changed, so this is now a new target")
-        assert self._target
+        return self.target
+
+    @property
+    def target(self) -> Target:
+        assert self._target, "not started"
         return self._target
 
     def measure(self, item: Item) -> Outcome:
@@ -86,7 +90,9 @@ class Measurer:
         if self.fetch is None:
             raise LatlabError(f"writing {self._format} needs: pip install '.[{self._format}]'")
         wanted = self.settings.model_dump(include={"batch", "precision"})
-        request = ModelRequest(format=self._format, network=item.network, inner=item.inner, **wanted)
+        request = ModelRequest(
+            format=self._format, network=item.network, inner=item.inner, **wanted
+        )
         path = child.folder / f"model.{self._format}"
         path.write_bytes(self.fetch(request))
         return str(path)
@@ -145,7 +151,9 @@ class _Child:
             raise MeasurementError(f"no result in {timeout_s:g} s; see --timeout") from None
         if not line.endswith("\n"):
             self.broken = True
-            raise MeasurementError(f"the runtime crashed (status {self._process.wait()}){self._log()}")
+            raise MeasurementError(
+                f"the runtime crashed (status {self._process.wait()}){self._log()}"
+            )
         reply: dict[str, Any] = json.loads(line)
         if "unavailable" in reply:
             raise DeviceUnavailableError(reply["unavailable"])

@@ -56,7 +56,9 @@ def time_runs(
     """Warms up, then runs until it has enough samples that nothing disturbed."""
 
     def enough(samples: list[float], runs: int, total_ms: float) -> bool:
-        return len(samples) >= runs and (sum(samples) >= total_ms or len(samples) >= effort.max_runs)
+        return len(samples) >= runs and (
+            sum(samples) >= total_ms or len(samples) >= effort.max_runs
+        )
 
     if watch.crowded():
         watch.settle()

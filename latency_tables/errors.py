@@ -23,6 +23,14 @@ class ConflictError(LatlabError):
     """A request that fits several things, or that the current state rules out."""
 
 
+class ForbiddenError(LatlabError):
+    """A request that the caller's token does not allow."""
+
+
+class BusyError(LatlabError):
+    """More work than a queue accepts. It is worth trying again later."""
+
+
 class MeasurementError(LatlabError):
     """A runtime or device could not give a trustworthy timing."""
 
@@ -33,6 +41,16 @@ class DeviceUnavailableError(MeasurementError):
 
 class ServerError(LatlabError):
     """The server cannot be reached, or failed."""
+
+
+# How the server tells a client which of them it was.
+STATUSES: dict[int, type[LatlabError]] = {
+    403: ForbiddenError,
+    404: NotFoundError,
+    409: ConflictError,
+    422: InputError,
+    429: BusyError,
+}
 
 
 def listing(values: Iterable[object]) -> str:

@@ -49,10 +49,14 @@ class Records:
         ]
         if len(found) != 1 or f"{wanted} #2" in self.columns:
             problem = "several columns named" if found else "no column"
-            raise InputError(f"{self.path} has {problem} {column!r}; it has {listing(self.columns)}")
+            raise InputError(
+                f"{self.path} has {problem} {column!r}; it has {listing(self.columns)}"
+            )
         cells = [str(fields.get(found[0], "")).strip().lower() for _, fields in self.rows]
         # "1,234" may be a decimal or thousands. Another cell of the column has to settle it.
-        decimal_commas = any(re.match(r"(\d*,(\d{1,2}|\d{4,})|(0|\d{4,}),\d+)(?![\d.,])", c) for c in cells)
+        decimal_commas = any(
+            re.match(r"(\d*,(\d{1,2}|\d{4,})|(0|\d{4,}),\d+)(?![\d.,])", c) for c in cells
+        )
         values = []
         for place, cell in zip(self.places, cells, strict=True):
             number, unit = re.fullmatch(r"(.*?)\s*([a-zµ%]*)", cell[:100], re.DOTALL).groups()  # type: ignore[union-attr]
@@ -96,7 +100,9 @@ def read_records(path: Path, space: Space) -> Records:
                 raise InputError(f"{place}: {error}") from None
         return Records(path, rows, space.encode(archs, (place for place, _ in rows)))
     except (InputError, csv.Error) as error:
-        raise InputError(f"{path}{',' if str(error).startswith(('line', 'entry')) else ':'} {error}") from None
+        raise InputError(
+            f"{path}{',' if str(error).startswith(('line', 'entry')) else ':'} {error}"
+        ) from None
 
 
 def _name(text: object) -> str:

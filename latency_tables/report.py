@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
-
 from matplotlib.figure import Figure
 
 from latency_tables.disk import require_writable, write_whole

@@ -47,23 +47,30 @@ class Prediction:
         self.latency_ms = latency_ms
 
     def _encoded(self) -> Encoded:
-        return np.array([[*(c * (c != UNUSED) for c in self._codes), self._resolution]], np.int16)
+        return np.array(
+            [[*self._codes.replace(bytes([UNUSED]), b"\0"), self._resolution]], np.int16
+        )
 
-    def _bound(self, side: int) -> float | None:
-        bounds = self._table.bounds(self._encoded())
-        return None if bounds is None else float(bounds[side][0])
+    def _factor(self) -> float | None:
+        table = self._table
+        return table.spread and float(table.reach(self._encoded(), self.latency_ms)[0])
 
     @property
     def arch(self) -> Arch:
-        return self._table.space.decode(self._encoded())[0]
+        return Arch(
+            self._table.space, self._table.space.choices.normal(self._codes), self._resolution
+        )
 
     @property
     def low_ms(self) -> float | None:
-        return self._bound(0)
+        return (factor := self._factor()) and self.latency_ms / factor
 
     @property
     def high_ms(self) -> float | None:
-        return self._bound(1)
+        return (factor := self._factor()) and self.latency_ms * factor
+
+    def result(self) -> dict[str, Any]:
+        return self._table.result(str(self.arch), self.latency_ms, self._factor())
 
     def __repr__(self) -> str:
         fields = (f"{name}={getattr(self, name)}" for name in ("latency_ms", "low_ms", "high_ms"))
@@ -90,6 +97,17 @@ class Table:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Table, (self.document, self.layout, self.row_ms, self.spread)
+
+    def summary(self) -> dict[str, Any]:
+        """What listings show of it."""
+        return {
+            "id": self.id,
+            "space": self.space.name,
+            "resolutions": list(self.space.resolutions),
+            "device": self.target and self.target["device"],
+            "rows": len(self.row_ms),
+            "missing_rows": int(np.isnan(self.row_ms).sum()),
+        } | {key: self.document[key] for key in ("created", "target", "source", "error")}
 
     def predict(self, arch: ArchLike) -> Prediction:
         codes, resolution = self._skim(arch)
@@ -126,21 +144,33 @@ class Table:
         totals = self.predict_many(encoded)
         if self.spread is None:
             return None
-        sums = np.concatenate([self._cell_spread[c.T].sum(axis=0) for c in self._cells(encoded)])
-        variance = (sums[:, 0] + (sums[:, 1:] ** 2).sum(axis=1)) / totals**2
-        factor = np.exp(self.spread.reach * np.sqrt(variance + self.spread.relative**2))
+        factor = self.reach(encoded, totals)
         return totals / factor, totals * factor
+
+    def reach(self, encoded: Encoded, totals: Floats | float) -> Floats:
+        """The factor between each checked arch's total and the ends of its interval."""
+        assert self.spread
+        sums = np.concatenate([self._cell_spread.take(c.T, 0).sum(0) for c in self._cells(encoded)])
+        sums[:, 1:] **= 2
+        variance = sums.sum(axis=1) / totals**2 + self.spread.relative**2
+        return np.exp(self.spread.reach * np.sqrt(variance))
 
     def results(self, archs: Archs, places: Iterable[str] | None = None) -> list[dict[str, Any]]:
         """Predictions as the CLI and the server give them."""
         encoded = self._encoded(archs, places)
-        totals, bounds = self.predict_many(encoded), self.bounds(encoded)
-        low, high = (b.tolist() for b in bounds) if bounds else (repeat(None), repeat(None))
-        return [
-            {"arch": text, "latency_ms": ms, "low_ms": lo, "high_ms": hi, "source": "table",
-             "table": self.id}
-            for text, ms, lo, hi in zip(self.space.texts(encoded), totals.tolist(), low, high)
-        ]  # fmt: skip
+        totals = self.predict_many(encoded)
+        factors = self.reach(encoded, totals).tolist() if self.spread else repeat(None)
+        return list(map(self.result, self.space.texts(encoded), totals.tolist(), factors))
+
+    def result(self, arch: str, ms: float, factor: float | None) -> dict[str, Any]:
+        return {
+            "arch": arch,
+            "latency_ms": ms,
+            "low_ms": factor and ms / factor,
+            "high_ms": factor and ms * factor,
+            "source": "table",
+            "table": self.id,
+        }
 
     def breakdown(self, arch: ArchLike) -> dict[str, float]:
         """Milliseconds by slot, for the slots that hold a block."""
@@ -156,7 +186,9 @@ class Table:
             rows = np.unique(slot.rows[-1])
             ms = self.row_ms[rows[rows >= 0]]
             if len(known := ms[~np.isnan(ms)]):
-                costs.append((slot.name, float(known.min()), float(known.mean()), float(known.max())))
+                costs.append(
+                    (slot.name, float(known.min()), float(known.mean()), float(known.max()))
+                )
         return costs
 
     def _encoded(self, archs: Archs, places: Iterable[str] | None = None) -> Encoded:

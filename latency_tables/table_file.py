@@ -46,7 +46,7 @@ def parse_table(content: bytes | str, name: str = "the table") -> Table:
             f"{name} is not JSON ({error}); `latlab import` reads other tools' tables"
         ) from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise InputError(f"{name} is not a latlab table: it lacks \"format\": \"{FORMAT}\"")
+        raise InputError(f'{name} is not a latlab table: it lacks "format": "{FORMAT}"')
     if document.get("version") != VERSION or document.get("model") != "sum":
         raise InputError(
             f"{name} is {FORMAT} version {excerpt(document.get('version'))} with a "
@@ -78,9 +78,13 @@ def _read(document: dict[str, Any]) -> Table:
         raise ValueError("its slots are not those of its space")
     spread = None
     if interval := document["interval"]:
-        own, shared = (np.array([row[key] for row in rows], float) for key in ("sd_ms", "shared_ms"))
+        own, shared = (
+            np.array([row[key] for row in rows], float) for key in ("sd_ms", "shared_ms")
+        )
         spread = Spread(float(interval["relative"]), own, shared, float(interval["reach"]))
-        if not np.isfinite([own.sum(), shared.sum(axis=1).sum(), spread.relative, spread.reach]).all():
+        if not np.isfinite(
+            [own.sum(), shared.sum(axis=1).sum(), spread.relative, spread.reach]
+        ).all():
             raise ValueError("its interval is not a number")
     recipes = [Recipe.of(row["block"], row["params"], row["input"]) for row in rows]
     return Table(document, Layout(space, recipes, slots), row_ms, spread)

@@ -85,6 +85,17 @@ class Registration(Message):
     protocol: int
     target: Target
 
+    @model_validator(mode="before")
+    @classmethod
+    def _speaks_our_protocol(cls, given: Any) -> Any:
+        # Checked first: another version's target may not parse at all.
+        if isinstance(given, dict) and (theirs := given.get("protocol", PROTOCOL)) != PROTOCOL:
+            raise ValueError(
+                f"the agent speaks protocol {str(theirs)[:20]} and the server {PROTOCOL}; "
+                "install the same latlab on both"
+            )
+        return given
+
 
 class LeaseRequest(Message):
     target: Text
@@ -108,7 +119,7 @@ class Lease(Message):
 class Outcome(Message):
     item: RowId
     visit: Visit | None = None
-    error: Log | None = None
+    error: Annotated[Log, Field(min_length=1)] | None = None
     cost_s: Seconds = 0  # device time, loading included
     age_s: Seconds = 0  # how long ago it finished, so that only the server's clock is trusted
 

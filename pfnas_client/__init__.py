@@ -1,0 +1,17 @@
+"""What a search uses: the client of a latlab server, and the `latlab` command."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pfnas_client.client import Client
+
+__all__ = ["Client"]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, so that `latlab --help` does not wait for httpx and NumPy.
+    if name == "Client":
+        from pfnas_client.client import Client
+
+        return Client
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -61,7 +61,9 @@ class Android(Runtime):
     def probe(self, task: Task) -> None:
         self._adb.shell(f"mkdir -p {FOLDER}; cd {FOLDER} && {{ {_END_STRAY_RUN}; }}")
         self._adb.push(self._binary, f"{FOLDER}/{self._program}", self.settings.timeout)
-        usage = self._adb.shell(f"cd {FOLDER} && chmod 755 {self._program} && {self._program} --help")
+        usage = self._adb.shell(
+            f"cd {FOLDER} && chmod 755 {self._program} && {self._program} --help"
+        )
         if "--graph" not in usage.output:
             raise failure(f"{self._binary} does not run on the {self.hardware}", usage.output)
         self._compiled_model = "--use_cpu" in usage.output
@@ -118,5 +120,7 @@ class Android(Runtime):
             raise failure(f"exit status {status}" if status > 0 else "the output was cut", log)
         delegate = None if self.backend == "none" else self.backend
         transcript = read_transcript(log, delegate)
-        conditions: Readings = {"fully_delegated": transcript.delegated[delegate]} if delegate else {}
+        conditions: Readings = (
+            {"fully_delegated": transcript.delegated[delegate]} if delegate else {}
+        )
         return Visit(summary=transcript.summary(), conditions=conditions)

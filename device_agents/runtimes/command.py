@@ -41,21 +41,29 @@ class Command(Runtime):
         except (ValueError, re.error) as error:
             raise InputError(f"--command or --pattern cannot be read: {error}") from error
         if self._pattern.groups not in (1, 2):
-            raise InputError("--pattern needs a group for the number, and may have one for the unit")
+            raise InputError(
+                "--pattern needs a group for the number, and may have one for the unit"
+            )
         if not shutil.which(self._words[0]):
             raise InputError(f"--command: there is no program {self._words[0]!r}")
         self.cores = host.claim_cores(settings.cores, 1)
         self.hardware = f"a program on {host.processor()}"
         # Hashed: an edited program is a new target, and a password in the command stays here.
         files = [Path(shutil.which(word) or word) for word in self._words if len(word) < 256]
-        contents = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.is_file()]
+        contents = [
+            hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.is_file()
+        ]
         self.version = digest([self._words, settings.pattern, contents])
 
     def visit(self, task: Task) -> Visit:
         with tempfile.TemporaryDirectory(prefix="latlab-") as folder:
             model = Path(folder) / f"model.{self.model_format}"
             model.write_bytes(self.model(task))
-            values = {"model": model, "threads": self.settings.threads, "batch": self.settings.batch}
+            values = {
+                "model": model,
+                "threads": self.settings.threads,
+                "batch": self.settings.batch,
+            }
             words = [
                 re.sub(r"\{(model|threads|batch)\}", lambda name: str(values[name[1]]), word)
                 for word in self._words

@@ -113,14 +113,20 @@ class Evidence:
         timed_alone = np.full(len(self._row_of), np.nan)
         for key, timings in self.by_label("lone").items():
             timed_alone[self._row_of[key]] = np.median([timing.ms or 0 for timing in timings])
-        lone_sum = None if lone_ms is None else np.where(np.isnan(timed_alone), lone_ms, timed_alone)
+        lone_sum = (
+            None if lone_ms is None else np.where(np.isnan(timed_alone), lone_ms, timed_alone)
+        )
         error = judging.summary(
             held,
             "held-out nets",
             drift_corrected_percent=judging.mean_error(predicted, corrected),
-            lone_sum_percent=None if lone_sum is None else judging.mean_error(usage @ lone_sum, measured),
+            lone_sum_percent=None
+            if lone_sum is None
+            else judging.mean_error(usage @ lone_sum, measured),
             noise_percent=judging.mean_error(pairs[:, 0], pairs[:, 1]) if len(pairs) else None,
-            drift_percent=round(100 * (wander := float(fit.pace[sittings == sittings[-1]].std())), 3),
+            drift_percent=round(
+                100 * (wander := float(fit.pace[sittings == sittings[-1]].std())), 3
+            ),
         )
         source = {
             "kind": "build",

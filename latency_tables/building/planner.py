@@ -31,7 +31,7 @@ _CANDIDATES, _MAX_PICKS = 600, 150
 class Work(NamedTuple):
     role: Role
     label: str
-    recipes: list[Recipe]
+    recipe: Recipe | None = None  # of a lone block
 
 
 class Round(NamedTuple):
@@ -77,7 +77,9 @@ class Planner:
         left_s = budget_s - sum(timing.cost_s for timing in evidence.timings)
         fresh = evidence.of("fit", "reference")
         # Rounds shrink, so that the last one ends near the budget whatever the pace does.
-        share = 1.0 if left_s < max(0.08 * budget_s, 12 * net_s) else 0.5 if len(fresh) > 50 else 0.3
+        share = (
+            1.0 if left_s < max(0.08 * budget_s, 12 * net_s) else 0.5 if len(fresh) > 50 else 0.3
+        )
         count = int(share * left_s / net_s) if left_s > 0.02 * budget_s else 0
         count = min(count, 4 * len(fresh) + 200, _MAX_NETS - len(fresh))
         fit = None
@@ -94,7 +96,9 @@ class Planner:
         # Earlier sittings are levelled against the latest, which so needs nets of its own.
         recent = evidence.sitting(fresh) == evidence.sitting(evidence.timings[-1:])[0]
         count = max(count - len(test), _MIN_NETS - int(recent.sum()), 0)
-        references = np.resize(reserved[:_REFERENCES], (-(-count // _REFERENCE_EVERY), reserved.shape[1]))
+        references = np.resize(
+            reserved[:_REFERENCES], (-(-count // _REFERENCE_EVERY), reserved.shape[1])
+        )
         work = self._nets("reference", references) + self._again(evidence, fit)[: count // 5]
         work += self._nets("fit", self._new_nets(evidence, fit, count - len(work), rng))
         return _shuffled(work + test, rng)
@@ -127,7 +131,9 @@ class Planner:
                           self._space.sample_encoded(count + _CANDIDATES, rng)])  # fmt: skip
         pool = self._usable(evidence, rng.permutation(pool))
         if fit is None:
-            edges = self._space.encode([self._space.smallest(), self._space.largest()] * (count > 40))
+            edges = self._space.encode(
+                [self._space.smallest(), self._space.largest()] * (count > 40)
+            )
             return np.vstack([edges[self._whole(evidence, edges)], pool])[:count]
         candidates, others = pool[:_CANDIDATES], pool[_CANDIDATES:]
         # Loading a net costs by its weights, and running it by its latency.
@@ -158,14 +164,10 @@ class Planner:
         layout = self._traits.layout
         keys = layout.keys
         order = np.random.default_rng(self._seed).permutation(len(keys))
-        return [Work("lone", keys[row], [layout.recipes[row]]) for row in order[start:stop]]
+        return [Work("lone", keys[row], layout.recipes[row]) for row in order[start:stop]]
 
     def _nets(self, role: Role, nets: Encoded) -> list[Work]:
-        layout = self._traits.layout
-        return [
-            Work(role, text, [layout.recipes[row] for row in rows if row >= 0])
-            for text, rows in zip(self._space.texts(nets), layout.rows_of(nets).tolist(), strict=True)
-        ]
+        return [Work(role, text) for text in self._space.texts(nets)]
 
 
 def _shuffled(work: list[Work], rng: np.random.Generator) -> list[Work]:

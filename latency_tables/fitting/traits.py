@@ -52,7 +52,9 @@ class Traits:
         # A runtime may treat a kind specially, or only at one stride.
         kinds, pooling = _matrix({key[:2]: 1.0} for key in kernels)
         self.kernel_shares = Matrix(sparse.hstack([shares, shares @ pooling]))
-        self._kinds = Matrix(work @ pooling)[:, [at for at, k in enumerate(kinds) if "MACs" in k[0]]]
+        self._kinds = Matrix(work @ pooling)[
+            :, [at for at, k in enumerate(kinds) if "MACs" in k[0]]
+        ]
 
         self.kin: dict[str, Matrix] = {
             name: _matrix(map(relation, layout.recipes))[1] for name, relation in _KIN.items()
@@ -62,7 +64,9 @@ class Traits:
         """Nets x rows: how often each net holds each block."""
         rows = self.layout.rows_of(nets)
         at = np.nonzero(rows >= 0)
-        return Matrix((np.ones(len(at[0])), (at[0], rows[at])), (len(nets), len(self.layout.recipes)))
+        return Matrix(
+            (np.ones(len(at[0])), (at[0], rows[at])), (len(nets), len(self.layout.recipes))
+        )
 
     def unseen(self, measured: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """Rows with a kind of kernel that no measured row has. Cliffs make those anyone's guess."""
@@ -115,7 +119,9 @@ def _trend(recipe: Recipe) -> dict[Hashable, float]:
     """As `_any_size`, but fading as the sizes differ: a tent over half-octaves of the side."""
     step, part = divmod(2 * log(recipe.input[-1], 2), 1)
     tent = {step: 1 - part, step + 1: part}
-    return {(k, at): v * height for k, v in _any_size(recipe).items() for at, height in tent.items()}
+    return {
+        (k, at): v * height for k, v in _any_size(recipe).items() for at, height in tent.items()
+    }
 
 
 def _same_size(recipe: Recipe) -> dict[Hashable, float]:

@@ -84,10 +84,14 @@ def export(table: Table, name: str) -> dict[str, bytes]:
     layout = table.layout
     if not _fits(layout, name):
         fitting = ["json", "csv", *(other for other in DIALECTS if _fits(layout, other))]
-        raise InputError(f"the {name} format cannot hold {table.space.name}; use {listing(fitting)}")
+        raise InputError(
+            f"the {name} format cannot hold {table.space.name}; use {listing(fitting)}"
+        )
     files: dict[str, dict[str, float]] = {}
     for at, resolution in enumerate(table.space.resolutions):
-        means = files.setdefault(f"{resolution}_lookup_table.yaml" if name == "ofa" else "table.yaml", {})
+        means = files.setdefault(
+            f"{resolution}_lookup_table.yaml" if name == "ofa" else "table.yaml", {}
+        )
         for key, rows in _entries(layout, name, at):
             if isfinite(ms := float(table.row_ms[rows].sum())) and means.setdefault(key, ms) != ms:
                 raise InputError(
@@ -96,7 +100,9 @@ def export(table: Table, name: str) -> dict[str, bytes]:
                 )
     # PyYAML's writer gives floats the decimal point that its reader needs.
     return {
-        file: yaml.dump({key: {"mean": ms} for key, ms in means.items()}, Dumper=yaml.CSafeDumper).encode()
+        file: yaml.dump(
+            {key: {"mean": ms} for key, ms in means.items()}, Dumper=yaml.CSafeDumper
+        ).encode()
         for file, means in files.items()
     }
 
@@ -116,7 +122,9 @@ def import_texts(
     tables = {name: _read(name, text) for name, text in texts.items()}
     keys = [key for means in tables.values() for key in means]
     blocks = [key for key in keys if "-kernel:" in key]
-    name = next((n for n, d in DIALECTS.items() if blocks and f"-{d.fields[-1]}:" in blocks[0][-10:]), None)
+    name = next(
+        (n for n, d in DIALECTS.items() if blocks and f"-{d.fields[-1]}:" in blocks[0][-10:]), None
+    )
     if name is None:
         raise InputError(f"{listing(texts)} is in none of the formats {listing(DIALECTS)}")
     stem = re.compile(rf"{DIALECTS[name].slots['stem']}-input:(\d{{1,4}})x", re.IGNORECASE)

@@ -13,7 +13,11 @@ def can_write(model_format: str) -> bool:
 
 
 def model_bytes(
-    network: Network, model_format: str, batch: int = 1, precision: str = "fp32", inner: bool = False
+    network: Network,
+    model_format: str,
+    batch: int = 1,
+    precision: str = "fp32",
+    inner: bool = False,
 ) -> bytes:
     if model_format not in _WRITERS:
         raise InputError(f"unknown model format {model_format!r}; there are {listing(_WRITERS)}")

@@ -94,7 +94,7 @@ class _Buffer:
     def __init__(self, data: list[bytes], size: int) -> None:
         self._data, self._size = data, size
 
-    def Pack(self, builder: Any) -> Any:  # noqa: N802 - the name the schema calls
+    def Pack(self, builder: Any) -> Any:
         builder.StartVector(1, self._size, _ALIGNMENT)
         builder.head = at = builder.Head() - self._size
         with memoryview(builder.Bytes) as target:

@@ -78,7 +78,9 @@ class _Writer:
 
     def weights(self, layer: Layer) -> list[str]:
         return [
-            self.constant(f"{layer.name}.{part}", t.period().astype(self.dtype, copy=False), t.shape)
+            self.constant(
+                f"{layer.name}.{part}", t.period().astype(self.dtype, copy=False), t.shape
+            )
             for part, t in (("weight", layer.weight), ("bias", layer.bias))
             if t
         ]
@@ -150,7 +152,9 @@ class _Writer:
             ranges[last.name] = bounds = q.output_range(last, source)
             stored[last.name] = convert("QuantizeLinear", result, bounds, f"{last.name}.int")
         end = layers[-1].name
-        return stored[end] if inner else convert("DequantizeLinear", stored[end], ranges[end], "out")
+        return (
+            stored[end] if inner else convert("DequantizeLinear", stored[end], ranges[end], "out")
+        )
 
     def _int_weights(self, layer: Layer, source: q.Range) -> list[str]:
         if not (layer.weight and layer.bias):

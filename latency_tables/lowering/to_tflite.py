@@ -95,7 +95,9 @@ class _Writer:
                 clamped = self.activation(f"{name}.clamp", self.dims(layer.y), bounds)
                 relu6 = {"fusedActivationFunction": schema.ActivationFunctionType.RELU6}
                 self._op("ADD", [x, self._scalar(f"{name}.3", 3)], clamped, "AddOptions", **relu6)
-                return self._op("MUL", [clamped, self._scalar(f"{name}.6", 1 / 6)], out, "MulOptions")
+                return self._op(
+                    "MUL", [clamped, self._scalar(f"{name}.6", 1 / 6)], out, "MulOptions"
+                )
             case ops.Activation(kind):
                 return self._op(_UNARY[kind], inputs, out)
             case ops.Add():
@@ -127,7 +129,9 @@ class _Writer:
 
     def _scalar(self, name: str, value: float) -> int:
         if self._int8:
-            return self.file.constant(name, np.array([127], np.int8), None, _per_tensor(value / 127))
+            return self.file.constant(
+                name, np.array([127], np.int8), None, _per_tensor(value / 127)
+            )
         return self.file.constant(name, np.array([value], np.float32))
 
     def _conv(self, layer: Layer, op: ops.Conv, x: int, out: int, fields: dict[str, Any]) -> int:
@@ -159,7 +163,9 @@ class _Writer:
                 raise InputError(f"TFLite cannot average with the padding {op.padding}")
             top, left, bottom, right = op.padding
             shape = (layer.x[0], layer.x[1] + top + bottom, layer.x[2] + left + right)
-            edges = self._ints(f"{layer.name}.edges", ((0, 0), (top, bottom), (left, right), (0, 0)))
+            edges = self._ints(
+                f"{layer.name}.edges", ((0, 0), (top, bottom), (left, right), (0, 0))
+            )
             operands = [x, edges]
             if isinstance(op, ops.MaxPool):
                 operands.append(self._lowest(f"{layer.name}.lowest", self._ranges[x]))

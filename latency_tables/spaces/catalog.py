@@ -2,6 +2,7 @@
 
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from latency_tables.errors import NotFoundError, excerpt, listing
 from latency_tables.spaces.space import Space
@@ -19,6 +20,14 @@ def get_space(name: str) -> Space:
     if known not in space_names():
         raise NotFoundError(f"unknown space {excerpt(name)}; there are {listing(space_names())}")
     return _load(known)
+
+
+def describe_spaces() -> list[dict[str, Any]]:
+    return [
+        {key: space.spec[key] for key in ("name", "description", "resolutions", "choices")}
+        | {"example": str(space.sample(1, seed=0)[0])}
+        for space in map(get_space, space_names())
+    ]
 
 
 @cache

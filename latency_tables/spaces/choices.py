@@ -8,6 +8,8 @@ from latency_tables.spaces.slots import UNUSED, Lookup, Slot, Variable
 # One row per arch: a code for each variable, then the resolution in pixels.
 Encoded = NDArray[np.int16]
 
+_UNUSED = np.uint8(UNUSED)
+
 
 class Choices:
     def __init__(self, variables: list[Variable], slots: list[Slot]) -> None:
@@ -24,12 +26,16 @@ class Choices:
                 effects[lookup.variable].append(lookup)
                 gates[lookup.variable].append(None if lookup is slot.gate else slot.gate)
         self._always = np.array([None in found for found in gates], dtype=bool)
-        self._gates = [
-            (at, gate.variable, np.array(gate.values + (False,) * (UNUSED + 1 - len(gate.values))))
-            for at, found in enumerate(gates)
-            for gate in found
-            if gate and not self._always[at]
-        ]
+        # Each (gate variable, code) opens some variables.
+        self._switches = sorted({gate.variable for found in gates for gate in found if gate})
+        self._opens = np.zeros((len(self._switches), UNUSED + 1, len(variables)), dtype=bool)
+        for at, found in enumerate(gates):
+            for gate in filter(None, found):
+                self._opens[self._switches.index(gate.variable), : len(gate.values), at] |= (
+                    gate.values
+                )
+        self._turns = np.arange(len(self._switches))
+        self._offsets = np.arange(len(variables)) * (UNUSED + 1)
         # Options with the same effect everywhere collapse into the first of them.
         self._canonical = np.zeros((len(variables), UNUSED + 1), dtype=np.uint8)
         for at, variable in enumerate(variables):
@@ -38,12 +44,13 @@ class Choices:
 
     def active(self, codes: NDArray[np.integer]) -> NDArray[np.bool_]:
         """For rows of codes, which variables have an effect."""
-        active = np.tile(self._always, (len(codes), 1))
-        for variable, gate, is_open in self._gates:
-            active[:, variable] |= is_open[codes[:, gate]]
+        opened = self._opens[self._turns, codes[:, self._switches]]
+        active: NDArray[np.bool_] = opened.any(axis=1) | self._always
         return active
 
     def normalise(self, codes: NDArray[np.integer]) -> NDArray[np.uint8]:
         """Canonical codes, with UNUSED wherever a variable has no effect."""
-        canonical = self._canonical[np.arange(len(self.variables)), codes]
-        return np.where(self.active(codes), canonical, np.uint8(UNUSED))
+        return np.where(self.active(codes), self._canonical.take(self._offsets + codes), _UNUSED)
+
+    def normal(self, codes: bytes) -> bytes:
+        return self.normalise(np.frombuffer(codes, np.uint8)[None]).tobytes()

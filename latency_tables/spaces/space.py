@@ -158,7 +158,11 @@ class Space:
     def check(self, encoded: Encoded) -> None:
         """Refuses an array that `encode` could not have made."""
         sizes = self.choices.sizes
-        if encoded.ndim != 2 or encoded.shape[1] != len(sizes) + 1 or encoded.dtype.kind not in "iu":
+        if (
+            encoded.ndim != 2
+            or encoded.shape[1] != len(sizes) + 1
+            or encoded.dtype.kind not in "iu"
+        ):
             raise InputError(f"encoded archs of {self.name} are integers, {len(sizes) + 1} a row")
         if len(encoded) and (encoded.min() < 0 or (encoded[:, :-1] >= sizes).any()):
             row, at = np.argwhere((encoded[:, :-1] >= sizes) | (encoded < 0).any(1)[:, None])[0]

@@ -78,7 +78,10 @@ class Speller:
         ]
         ends = {span[-1]: ":" for span in choices.fields.values()} | {len(self._codes) - 1: "@"}
         self._words = [
-            {code: f"{option}{ends.get(at, ',')}" for code, option in [*enumerate(v.options), (UNUSED, 0)]}
+            {
+                code: f"{option}{ends.get(at, ',')}"
+                for code, option in [*enumerate(v.options), (UNUSED, 0)]
+            }
             for at, v in enumerate(choices.variables)
         ]
 
@@ -114,6 +117,10 @@ class Speller:
 
     def read(self, arch: Any) -> tuple[bytes, int]:
         """Any spelling, as normalised codes, or an error that names what is wrong."""
+        if skimmed := self.skim(arch):
+            codes = np.frombuffer(skimmed[0], np.uint8)[None]
+            if not (self._choices.active(codes) & (codes == UNUSED)).any():
+                return self._choices.normal(skimmed[0]), skimmed[1]
         fields = self._fields(arch)
         pixels = {read_resolution(fields.pop(key)) for key in RESOLUTION_KEYS if key in fields}
         if len(pixels) > 1:

@@ -1,0 +1,6 @@
+"""`python -m pfnas_client` is the `latlab` command."""
+
+from pfnas_client.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""The `latlab` command. A command imports what it needs when it runs, so that the rest start fast."""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from latency_tables.errors import LatlabError
+from pfnas_client.cli import archs, lab, measuring, tables
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for _command in (
+    measuring.build, tables.predict, measuring.bench, measuring.check, tables.fit, tables.import_,
+    tables.export, archs.model, archs.count, archs.sample, lab.serve, lab.agent, lab.upload,
+    lab.devices, archs.spaces, lab.tables,
+):  # fmt: skip
+    app.command(_command.__name__.rstrip("_"))(_command)
+app.add_typer(lab.token, name="token")
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        from importlib import metadata
+
+        print(f"latlab {metadata.version('latlab')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _top(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """How long will this net take on that device?
+
+    Start with: latlab build ofa-mbv3-w1.2 -o cpu.json
+    """
+
+
+def main() -> None:
+    """Exits with 1 for a negative answer, 2 for an error and 130 when interrupted."""
+    for ending in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(ending, signal.default_int_handler)
+    try:
+        app(prog_name="latlab")
+    except LatlabError as error:
+        print(f"latlab: {error}", file=sys.stderr)
+        sys.exit(2)

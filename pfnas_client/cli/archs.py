@@ -1,0 +1,78 @@
+"""Commands about spaces and their archs. None needs a device or a table."""
+
+from typing import Annotated
+
+import typer
+
+from latency_tables.errors import InputError
+from pfnas_client.cli import options as o
+from pfnas_client.cli import output as out
+from pfnas_client.cli.connecting import open_server
+
+
+def spaces(as_json: o.AsJson = False, server: o.Server = None) -> None:
+    """List the search spaces."""
+    from latency_tables.spaces.catalog import describe_spaces
+
+    if server:
+        with open_server(server) as client:
+            found = client.spaces()
+    else:
+        found = describe_spaces()
+    out.emit_rows(found, ["name", "resolutions", "description"], as_json)
+
+
+def sample(
+    space: o.SpaceName,
+    count: Annotated[
+        int, typer.Option("--count", "-n", min=1, max=1_000_000, help="How many.")
+    ] = 5,
+    seed: Annotated[int | None, typer.Option(min=0, help="For the same archs each time.")] = None,
+    resolutions: o.Resolutions = None,
+    as_json: o.AsJson = False,
+) -> None:
+    """Print random archs, one a line."""
+    from latency_tables import get_space
+
+    family = get_space(space).at(o.read_resolutions(resolutions))
+    texts = family.texts(family.sample_encoded(count, seed))
+    out.emit([{"arch": text} for text in texts], as_json, "\n".join(texts))
+
+
+def count(
+    space: o.SpaceName, archs: o.Archs = None, file: o.ArchFile = None, as_json: o.AsJson = False
+) -> None:
+    """Count parameters, MACs and activations."""
+    from latency_tables import get_space
+    from latency_tables.network.graph import Counts
+    from latency_tables.spaces.counting import count_many
+
+    family = get_space(space)
+    nets = o.read_archs(family, archs, file)[0]
+    rows = [
+        {"arch": text} | dict(zip(Counts._fields, counts, strict=True))
+        for text, counts in zip(family.texts(nets), count_many(family, nets).tolist(), strict=True)
+    ]
+    out.emit_rows(rows, [*Counts._fields, "arch"], as_json)
+
+
+def model(
+    space: o.SpaceName,
+    arch: Annotated[str, typer.Argument(help="Text, or an OFA dict.")],
+    output: o.Output,
+    batch: Annotated[int, typer.Option(min=1, max=4096, help="The batch size.")] = 1,
+    precision: Annotated[str, typer.Option(help="fp32, int8 or, for ONNX, fp16.")] = "fp32",
+    as_json: o.AsJson = False,
+) -> None:
+    """Write an arch as .onnx or .tflite, with the untrained weights it is timed with."""
+    from latency_tables import get_space
+    from latency_tables.disk import write_whole
+    from latency_tables.lowering.files import model_bytes
+
+    if precision not in ("fp32", "fp16", "int8"):
+        raise InputError(f"unknown precision {precision!r}; there are fp32, fp16, int8")
+    parsed = get_space(space).parse(arch)
+    content = model_bytes(parsed.network(), output.suffix[1:].lower(), batch, precision)
+    write_whole(output, content)
+    document = {"arch": str(parsed), "path": str(output), "bytes": len(content)}
+    out.emit(document, as_json, f"Wrote {output} ({len(content) / 1e6:.1f} MB)")

@@ -1,0 +1,162 @@
+"""How results and progress are shown."""
+
+import json
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from latency_tables.table import Table
+
+_LINE_EVERY_S = 5.0
+_VERDICTS = {
+    "poor": "This table is poor: a sum of blocks does not describe these timings. "
+    "Measure the nets you care about with `latlab bench`.",
+    "noisy": "The device was too noisy to judge this table. Quieten it, or raise --seconds.",
+}
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def emit(document: Any, as_json: bool, text: str) -> None:
+    print(json.dumps(document) if as_json else text, flush=True)
+
+
+def emit_rows(rows: list[dict[str, Any]], columns: Sequence[str], as_json: bool) -> None:
+    print(json.dumps(rows) if as_json else aligned(rows, columns))
+
+
+def aligned(rows: list[dict[str, Any]], columns: Sequence[str]) -> str:
+    lines = [list(columns), *([_cell(row.get(column)) for column in columns] for row in rows)]
+    widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.3f}"
+    return (
+        ",".join(map(str, value))
+        if isinstance(value, list)
+        else "-"
+        if value is None
+        else str(value)
+    )
+
+
+def describe_target(target: dict[str, Any]) -> str:
+    threads = f"{target['threads']} thread{'s' * (target['threads'] > 1)}"
+    return (
+        f"{target['hardware']}; {target['runtime']} {target['runtime_version']}, "
+        f"{target['backend']}, {threads}, batch {target['batch']}, {target['precision']}"
+    )
+
+
+def check_outputs(output: Path, report: Path | None, *inputs: Path) -> None:
+    from latency_tables.disk import require_writable
+    from latency_tables.errors import InputError
+
+    require_writable(output)
+    for other in (*inputs, *filter(None, [report])):
+        if other.resolve() == output.resolve():
+            raise InputError(f"-o {output} would overwrite {other}")
+    if report:
+        from latency_tables.report import require_picture
+
+        require_picture(report)
+
+
+def deliver(table: "Table", output: Path, report: Path | None, as_json: bool) -> None:
+    """Saves a new table and says how good it is."""
+    from latency_tables.table_file import save_table
+
+    save_table(table, output)
+    if report:
+        from latency_tables.report import write_report
+
+        write_report(table, report)
+    summary = table.summary()
+    sizes = table.space.resolutions
+    span = (
+        _cell(list(sizes))
+        if len(sizes) < 8
+        else f"{len(sizes)} sizes from {sizes[0]} to {sizes[-1]}"
+    )
+    lines = [f"Wrote {output}: {summary['rows']} blocks of {table.space.name} at {span} px"]
+    if table.target:
+        lines.append(describe_target(table.target))
+    if summary["missing_rows"]:
+        lines.append(
+            f"{summary['missing_rows']} blocks have no number; nets with them are refused."
+        )
+    emit(summary | {"path": str(output)}, as_json, "\n".join(lines + _error_lines(table.error)))
+
+
+def _error_lines(error: dict[str, Any] | None) -> list[str]:
+    if error is None:
+        return ["It has no measured error and no intervals. `latlab check` tests it on a device."]
+    rows = {
+        "this table": "mean_percent",
+        "  with the device's drift taken out": "drift_corrected_percent",
+        "a line through MACs": "macs_fit_percent",
+        "a sum of blocks timed alone": "lone_sum_percent",
+        "repeat noise: one visit against another": "noise_percent",
+    }
+    return [
+        f"\nMean error on {error['nets']} whole nets it was not fitted to ({error['method']}):",
+        *(
+            f"  {text:<41}{error[key]:5.1f}%"
+            for text, key in rows.items()
+            if error.get(key) is not None
+        ),
+        f"{error['within_5_percent']:.0f}% are within 5%; Kendall's tau is {error['kendall_tau']:.3f}.",
+        *filter(None, [_VERDICTS.get(error["verdict"])]),
+    ]
+
+
+@contextmanager
+def progress_bar(doing: str) -> Iterator[Callable[[float, str], None]]:
+    """Takes the share done and a note. Off a terminal it prints a line now and then."""
+    if not sys.stderr.isatty():
+        said_at = time.monotonic() - _LINE_EVERY_S + 0.5
+
+        def line(share: float, note: str) -> None:
+            nonlocal said_at
+            if time.monotonic() - said_at >= _LINE_EVERY_S:
+                said_at = time.monotonic()
+                say(f"{doing}: {share:.0%}, {note}")
+
+        yield line
+        return
+    from rich import console, progress
+
+    note = progress.TextColumn("{task.fields[note]}", markup=False)
+    columns = doing, progress.BarColumn(), progress.TaskProgressColumn(), note
+    terminal = console.Console(stderr=True)
+    with progress.Progress(*columns, console=terminal, transient=True, auto_refresh=False) as bar:
+        task = bar.add_task(doing, total=1, note="")
+        yield lambda share, note: bar.update(task, completed=share, note=note, refresh=True)
+
+
+@contextmanager
+def job_progress(doing: str) -> Iterator[Callable[[dict[str, Any]], None]]:
+    with progress_bar(doing) as show:
+
+        def update(job: dict[str, Any]) -> None:
+            if job.get("resumed"):
+                say(f"Resuming the build that was under way: {job['done']} visits are done.")
+            whole_s = job["budget_s"] or job["spent_s"] * job["total"] / max(job["done"], 1)
+            left = f", about {max(whole_s - job['spent_s'], 1):.0f} s left" if whole_s else ""
+            note = (
+                f"waiting: {job['waiting_for']}"
+                if job["waiting_for"]
+                else f"{job['done']} visits{left}"
+            )
+            show(min(job["spent_s"] / whole_s, 0.99) if whole_s else 0, note)
+
+        yield update

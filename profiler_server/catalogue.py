@@ -1,0 +1,130 @@
+"""Stored tables, and which of them a query means."""
+
+import json
+from functools import lru_cache
+from typing import Any
+
+import sqlalchemy as sa
+
+from latency_tables.digest import digest
+from latency_tables.errors import ConflictError, InputError, NotFoundError, excerpt, listing
+from latency_tables.spaces.catalog import space_names
+from latency_tables.table import Table
+from latency_tables.table_file import parse_table, table_bytes
+from profiler_server import devices
+from profiler_server.storage.database import Database, upsert
+from profiler_server.storage.schema import tables
+
+Summary = dict[str, Any]
+
+_TABLES_IN_MEMORY = 16
+
+
+def store(db: sa.Connection, table: Table, device: str | None, now: float) -> Summary:
+    """`device` files a table under that name. By default it is the one it was measured on."""
+    content = table_bytes(table)
+    stored = db.scalar(sa.select(tables.c.content).where(tables.c.id == table.id))
+    if stored is not None and json.loads(stored) != table.document:
+        raise ConflictError(f"a different table already has the id {table.id}")
+    summary = table.summary() | {"target_id": table.target and digest(table.target)}
+    summary["device"] = device or summary["device"]
+    upsert(db, tables, [{"id": table.id, "stored_at": now, "summary": summary, "content": content}])
+    return summary
+
+
+class Catalogue:
+    """What was stored when it was read. It answers without the database."""
+
+    def __init__(self, db: sa.Connection, now: float) -> None:
+        stored = db.execute(sa.select(tables.c.summary, tables.c.stored_at)).all()
+        stored = sorted(
+            stored, key=lambda row: (row.summary["created"], row.stored_at), reverse=True
+        )
+        self.summaries: list[Summary] = [row.summary for row in stored]
+        self._current = {name: known[0].id for name, known in devices.by_device(db, now).items()}
+        self.choose = lru_cache(maxsize=256)(self._choose)
+
+    def find(self, table_id: str) -> Summary:
+        for summary in self.summaries:
+            if summary["id"] == table_id:
+                return summary
+        latest = listing(summary["id"] for summary in self.summaries[:20])
+        raise NotFoundError(f"unknown table {excerpt(table_id)}; the latest are {latest}")
+
+    def _choose(
+        self, device: str | None, space: str | None, target: str | None, table_id: str | None
+    ) -> Summary:
+        """`target` is an id, or settings as JSON."""
+        wanted = read_target(target)
+        devices.require_device(
+            device, {*self._current, *(s["device"] for s in self.summaries)} - {None}
+        )
+        spaces = sorted({*space_names(), *(s["space"] for s in self.summaries)})
+        if space is not None and (space := space.strip().lower()) not in spaces:
+            raise NotFoundError(f"unknown space {excerpt(space)}; there are {listing(spaces)}")
+        pool = [self.find(table_id)] if table_id else self.summaries
+        named = [s for s in pool if device in (None, s["device"]) and space in (None, s["space"])]
+        fitting = [s for s in named if devices.matches(s["target_id"], s["target"], wanted)]
+        if not table_id:
+            current = [s for s in fitting if self._is_current(s)]
+            fitting = current if current or wanted is None else fitting
+        if not fitting:
+            others = " Name a target or a table to use one" if named else " POST /tables builds one"
+            raise NotFoundError(
+                f"no table fits this query, for the target that the device's agent now runs. "
+                f"There are: {_choices(named or pool)}.{others}"
+            )
+        if (
+            len({(s["device"], s["space"]) for s in fitting}) > 1
+            or len({s["target_id"] for s in fitting} - {None}) > 1
+        ):
+            raise ConflictError(
+                f"several tables fit; name the device, space or target: {_choices(fitting)}"
+            )
+        return max(
+            fitting, key=lambda s: (bool(s["error"]), (s["error"] or {}).get("verdict") != "poor")
+        )
+
+    def _is_current(self, summary: Summary) -> bool:
+        """A table filed under another device's name has no agent to agree with."""
+        measured_on = summary["target"] and summary["target"].get("device")
+        if measured_on is None or measured_on != summary["device"]:
+            return True
+        return bool(self._current.get(measured_on, summary["target_id"]) == summary["target_id"])
+
+
+class Shelf:
+    """Tables by id. They never change, so the ones in use stay parsed."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self.parsed: dict[str, Table] = {}
+
+    def content(self, table_id: str) -> bytes:
+        with self._database.read() as db:
+            return bytes(
+                db.scalars(sa.select(tables.c.content).where(tables.c.id == table_id)).one()
+            )
+
+    def load(self, table_id: str) -> Table:
+        table = self.parsed.get(table_id) or parse_table(self.content(table_id))
+        self.parsed = dict([*self.parsed.items(), (table_id, table)][-_TABLES_IN_MEMORY:])
+        return table
+
+
+def read_target(text: str | None) -> devices.Wanted:
+    if text is None or not text.lstrip().startswith("{"):
+        return text
+    try:
+        return dict(json.loads(text))
+    except (ValueError, RecursionError):
+        raise InputError(f"target {excerpt(text)} is neither an id nor settings as JSON") from None
+
+
+def _choices(summaries: list[Summary]) -> str:
+    lines = {
+        f"{s['space']} on {s['device'] or 'no named device'}, "
+        f"{devices.describe(s['target_id'], s['target'])}": None
+        for s in summaries
+    }
+    return "; ".join(list(lines)[:50]) or "none"

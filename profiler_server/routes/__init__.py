@@ -1,0 +1,1 @@
+"""HTTP routes. They translate; the work is done in the modules they call."""

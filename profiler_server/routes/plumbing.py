@@ -1,0 +1,75 @@
+"""What all routes share: strict reading of requests, and quick JSON replies."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Annotated, Any
+
+import pydantic_core
+from fastapi import APIRouter, HTTPException, Path, Query, Request, Response
+from fastapi.dependencies.models import Dependant
+from fastapi.routing import APIRoute
+
+from latency_tables.errors import InputError, excerpt, listing
+from latency_tables.wire import MAX_WAIT_S
+from profiler_server.lab import Lab
+from profiler_server.routes.shapes import Problem
+
+Wait = Annotated[float, Query(ge=0, le=MAX_WAIT_S, description="Seconds to wait for the end")]
+Id = Annotated[str, Path(pattern=r"^[\w-]{1,64}$")]
+
+_PROBLEMS = {
+    400: "The body is not JSON",
+    401: "No valid token",
+    403: "Not allowed for this caller",
+    404: "No such device, space, job or table; the detail lists what exists",
+    409: "Several things fit; the detail lists them",
+    413: "The body is past a limit",
+    422: "Bad input; the detail names it",
+    429: "The queue is full",
+    503: "The database is away",
+}
+
+
+class _Request(Request):
+    async def json(self) -> Any:
+        try:  # this parser stops at 200 levels of nesting
+            return pydantic_core.from_json(await self.body(), allow_inf_nan=False)
+        except ValueError as error:
+            raise HTTPException(400, f"the body is not JSON: {error}") from None
+
+
+class _Route(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Any]:
+        handle: Callable[[Request], Awaitable[Response]] = super().get_route_handler()
+        declared = (self.openapi_extra or {}).get("parameters", [])
+        known = {*_query_names(self.dependant), *(parameter["name"] for parameter in declared)}
+
+        async def strictly(request: Request) -> Response:
+            request = _Request(request.scope, request.receive)
+            # A misspelt `threads=4` must not be answered for some other target.
+            for name in request.query_params.keys() - known:
+                raise InputError(
+                    f"unknown parameter {excerpt(name)}; there are {listing(sorted(known))}"
+                )
+            return await handle(request)
+
+        return strictly
+
+
+def _query_names(dependant: Dependant) -> Iterator[str]:
+    return (parameter.alias for parameter in dependant.query_params)
+
+
+def make_router(tag: str) -> APIRouter:
+    problems: dict[int | str, dict[str, Any]] = {
+        status: {"model": Problem, "description": text} for status, text in _PROBLEMS.items()
+    }
+    return APIRouter(route_class=_Route, tags=[tag], responses=problems)
+
+
+def lab_of(request: Request) -> Lab:
+    lab: Lab = request.app.state.lab
+    return lab
+
+
+def reply(content: Any, status: int = 200) -> Response:
+    return Response(pydantic_core.to_json(content), status, media_type="application/json")

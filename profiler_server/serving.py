@@ -1,0 +1,77 @@
+"""Runs the application: in the foreground for a lab, or in a thread for one command."""
+
+import logging
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import uvicorn
+
+from latency_tables.addresses import is_loopback
+from latency_tables.errors import InputError, ServerError
+from profiler_server.app import create_app
+from profiler_server.lab import Lab, Options
+from profiler_server.storage.database import Database
+
+log = logging.getLogger("latlab.server")
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, lab: Lab) -> None:
+        config = uvicorn.Config(
+            create_app(lab),
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            ws="none",
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=5,
+        )
+        super().__init__(config)
+        self._lab = lab
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._lab.signals.close()
+        await super().shutdown(sockets)
+        self._lab.database.engine.dispose()
+
+
+def _listen(host: str, port: int) -> tuple[socket.socket, str]:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, OverflowError) as error:
+        raise ServerError(f"cannot listen on {host} port {port}: {error}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener, f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+
+
+def serve(
+    location: str, host: str, port: int, lease_s: float, announce: Callable[[str], None]
+) -> None:
+    exposed = not is_loopback(host)
+    lab = Lab(Database(location), Options(exposed, lease_s=lease_s, plan_in_own_process=True))
+    if exposed and not lab.callers:
+        raise InputError(
+            f"--host {host} is open to the network, so it needs tokens: "
+            "make one with `latlab token create NAME`, on the same --db"
+        )
+    listener, url = _listen(host, port)
+    log.info("serving %s, %s", url, "without tokens" if lab.callers is None else "with tokens")
+    announce(url)
+    _Server(lab).run([listener])
+
+
+@contextmanager
+def running(location: str, options: Options) -> Iterator[str]:
+    """The URL of a server on a free loopback port."""
+    server = _Server(Lab(Database(location), options))
+    listener, url = _listen("127.0.0.1", 0)
+    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    thread.start()
+    try:
+        yield url
+    finally:
+        server.should_exit = True
+        thread.join(20)

@@ -1,0 +1,58 @@
+"""Wakes long polls when this server changes something. Other servers' changes show within a tick."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from starlette.concurrency import run_in_threadpool
+
+T = TypeVar("T")
+
+_TICK_S = 1.0
+
+
+class Signals:
+    def __init__(self) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._waiting: defaultdict[str, set[asyncio.Event]] = defaultdict(set)
+        self._closing = False
+
+    def notify(self, *keys: str) -> None:
+        """Safe from any thread."""
+        if self._loop:
+            with suppress(RuntimeError):  # the loop has ended
+                self._loop.call_soon_threadsafe(self._wake, keys)
+
+    def close(self) -> None:
+        """Ends every long poll, so that the server can stop."""
+        self._closing = True
+        self.notify(*list(self._waiting))
+
+    def _wake(self, keys: tuple[str, ...]) -> None:
+        for key in keys:
+            for event in self._waiting.get(key, ()):
+                event.set()
+
+    async def poll(
+        self, key: str, attempt: Callable[[], T], done: Callable[[T], bool], wait_s: float
+    ) -> T:
+        """Repeats a blocking attempt until it is done or time is up. No thread waits meanwhile."""
+        self._loop, event = asyncio.get_running_loop(), asyncio.Event()
+        deadline = time.monotonic() + wait_s
+        self._waiting[key].add(event)
+        try:
+            while True:
+                event.clear()
+                result = await run_in_threadpool(attempt)
+                left_s = deadline - time.monotonic()
+                if done(result) or left_s <= 0 or self._closing:
+                    return result
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(event.wait(), min(left_s, _TICK_S))
+        finally:
+            self._waiting[key].discard(event)
+            if not self._waiting[key]:
+                del self._waiting[key]

@@ -1,0 +1,107 @@
+"""The SQL tables. Times are seconds since 1970 on the server's clock. A change needs a migration."""
+
+import sqlalchemy as sa
+
+metadata = sa.MetaData()
+
+_BigId = sa.BigInteger().with_variant(sa.Integer, "sqlite")
+
+targets = sa.Table(
+    "targets",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("device", sa.Text, nullable=False, index=True),
+    sa.Column("settings", sa.JSON, nullable=False),
+    sa.Column("registered_at", sa.Double, nullable=False),
+    sa.Column("seen_at", sa.Double, nullable=False),
+    sa.Column("waiting_for", sa.Text),
+)
+
+jobs = sa.Table(
+    "jobs",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("kind", sa.Text, nullable=False),
+    sa.Column("target_id", sa.ForeignKey("targets.id"), nullable=False),
+    sa.Column("space", sa.Text, nullable=False),
+    sa.Column("status", sa.Text, nullable=False),
+    sa.Column("request_key", sa.Text, index=True),  # kept while open, so a repeat finds this job
+    sa.Column("created_at", sa.Double, nullable=False, index=True),
+    sa.Column("turn", sa.Double),  # when it was last served; null while no item is queued
+    sa.Column("total_items", sa.Integer, nullable=False),
+    sa.Column("open_items", sa.Integer, nullable=False),
+    sa.Column("spent_s", sa.Double, nullable=False),
+    sa.Column("budget_s", sa.Double),
+    sa.Column("planner_token", sa.Text),
+    sa.Column("planner_expires_at", sa.Double),
+    sa.Column("error", sa.Text),
+    sa.Column("request", sa.JSON, nullable=False),
+    sa.Column("result", sa.JSON),
+    sa.Index("jobs_by_turn", "target_id", "turn"),
+    sa.Index("jobs_by_status", "status", "target_id", "open_items"),
+)
+
+items = sa.Table(
+    "items",
+    metadata,
+    sa.Column("id", _BigId, primary_key=True),
+    sa.Column("job_id", sa.ForeignKey("jobs.id"), nullable=False),
+    sa.Column("role", sa.Text, nullable=False),
+    sa.Column("label", sa.Text, nullable=False),  # an arch's text, or a lone block's key
+    sa.Column("recipe", sa.JSON(none_as_null=True)),  # of a lone block
+    sa.Column("state", sa.Text, nullable=False),
+    sa.Column("attempts", sa.Integer, nullable=False),
+    sa.Column("token", sa.Text, index=True),
+    sa.Column("expires_at", sa.Double, index=True),
+    sa.Index("items_by_job", "job_id", "state", "id"),
+    sa.CheckConstraint("(state = 'leased') = (expires_at IS NOT NULL)", name="leases_expire"),
+)
+
+measurements = sa.Table(
+    "measurements",
+    metadata,
+    sa.Column("item_id", _BigId, sa.ForeignKey("items.id"), primary_key=True, autoincrement=False),
+    sa.Column("measured_at", sa.Double, nullable=False),
+    sa.Column("cost_s", sa.Double, nullable=False),
+    sa.Column("latency_ms", sa.Double),
+    sa.Column("crowded", sa.Boolean, nullable=False),
+    sa.Column("error", sa.Text),
+    sa.Column("visit", sa.JSON(none_as_null=True)),  # raw samples and conditions
+    sa.CheckConstraint("(latency_ms IS NULL) <> (error IS NULL)", name="number_or_error"),
+    sa.CheckConstraint("latency_ms > 0", name="positive_latency"),
+)
+
+# The latest benchmark result of each network, for repeats and for later builds.
+latencies = sa.Table(
+    "latencies",
+    metadata,
+    sa.Column("target_id", sa.ForeignKey("targets.id"), primary_key=True),
+    sa.Column("network", sa.Text, primary_key=True),
+    sa.Column("space", sa.Text, nullable=False),
+    sa.Column("arch", sa.Text, nullable=False),
+    sa.Column("latency_ms", sa.Double, nullable=False),
+    sa.Column("low_ms", sa.Double),
+    sa.Column("high_ms", sa.Double),
+    sa.Column("visits", sa.Integer, nullable=False),
+    sa.Column("measured_at", sa.Double, nullable=False),
+    sa.Index("latencies_by_age", "target_id", "space", "measured_at"),
+)
+
+tables = sa.Table(
+    "latency_tables",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("stored_at", sa.Double, nullable=False),
+    sa.Column("summary", sa.JSON, nullable=False),
+    sa.Column("content", sa.LargeBinary, nullable=False),
+)
+
+tokens = sa.Table(
+    "tokens",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("sha256", sa.Text, nullable=False, unique=True),
+    sa.Column("device", sa.Text),  # set for an agent's token, null for a client's
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("revoked_at", sa.Double),
+)
