@@ -51,14 +51,21 @@ def clocked(call: Callable[[], object], clock: Callable[[], int] = time.perf_cou
 
 
 def time_runs(
-    run: Run, effort: Effort, watch: Watch, clock: Callable[[], float] = time.monotonic
+    run: Run,
+    effort: Effort,
+    watch: Watch,
+    own_clock: Callable[[], float] | None = None,
+    clock: Callable[[], float] = time.monotonic,
 ) -> Timings:
-    """Warms up, then runs until it has enough samples that nothing disturbed."""
+    """Warms up, then runs until it has enough samples that nothing disturbed.
+
+    `own_clock` stands still while other processes have the core. Where one thread does all the
+    work, it gives second-rate samples on a machine that is never free.
+    """
 
     def enough(samples: list[float], runs: int, total_ms: float) -> bool:
-        return len(samples) >= runs and (
-            sum(samples) >= total_ms or len(samples) >= effort.max_runs
-        )
+        filled = sum(samples) >= total_ms or len(samples) >= effort.max_runs
+        return len(samples) >= runs and filled
 
     if watch.crowded():
         watch.settle()
@@ -67,31 +74,30 @@ def time_runs(
         warmups.append(run())
 
     quiet: list[float] = []
-    ours: list[float] = []
-    runs, lost_s, crowded_s = 0, 0.0, 0.0
+    usable: list[float] = []
+    runs, lost_s = 0, 0.0
     watch.taken(0)
     was_crowded = watch.crowded()
     while not enough(quiet, effort.runs, effort.run_ms):
-        began = clock()
+        began, own_began = clock(), own_clock() if own_clock else 0.0
         run_ms = run()
+        own_ms = (own_clock() - own_began) * 1000 if own_clock else 0.0
         runs += 1
         cause, is_crowded = watch.taken(run_ms), watch.crowded()
-        if cause:
-            lost_s += clock() - began
-            if lost_s > _PATIENCE_S and runs - len(ours) > 3 * effort.runs:
-                raise DeviceUnavailableError(cause)
-        elif was_crowded or is_crowded:
-            ours.append(run_ms)
-            if is_crowded:
-                watch.settle()
-                is_crowded = watch.crowded()
-                watch.taken(0)
-            crowded_s += clock() - began
-            if crowded_s > _CROWDED_PATIENCE_S and len(ours) >= effort.runs:
-                best = quiet if len(quiet) > 1 else ours
-                return Timings(best, runs - len(best), crowded=best is ours)
-        else:
-            ours.append(run_ms)
+        if not cause or own_ms:
+            usable.append(min(own_ms, run_ms) if cause else run_ms)
+        if not (cause or was_crowded or is_crowded):
             quiet.append(run_ms)
+            continue
+        if is_crowded:
+            watch.settle()
+            is_crowded = watch.crowded()
+            watch.taken(0)
         was_crowded = is_crowded
+        lost_s += clock() - began
+        if lost_s > _CROWDED_PATIENCE_S and len(usable) >= effort.runs:
+            best = quiet if len(quiet) > 1 else usable
+            return Timings(best, runs - len(best), crowded=best is usable)
+        if cause and lost_s > _PATIENCE_S and runs - len(usable) > 3 * effort.runs:
+            raise DeviceUnavailableError(cause)
     return Timings(quiet, runs - len(quiet), crowded=False)

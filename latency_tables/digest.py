@@ -1,7 +1,10 @@
-"""Content hashes: the ids of blocks, networks, targets and tables."""
+"""Identifiers: content hashes for blocks, networks, targets and tables, and names for the rest."""
 
 import hashlib
 import json
+
+# Safe in a URL, a page, a shell and a spreadsheet.
+NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"
 
 
 def digest(content: object) -> str:

@@ -1,6 +1,7 @@
 """The table file: plain JSON that holds all it takes to price an arch."""
 
 import json
+import re
 from datetime import UTC, datetime
 from os import PathLike
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from latency_tables.digest import digest
+from latency_tables.digest import NAME, digest
 from latency_tables.disk import read_bytes, write_whole
 from latency_tables.errors import InputError, excerpt
 from latency_tables.network.blocks import Recipe, make_block
@@ -18,6 +19,11 @@ from latency_tables.table import Floats, Spread, Table
 
 FORMAT, VERSION = "latlab-table", 1
 MAX_TABLE_BYTES = 32 * 2**20
+
+_TARGET_KEYS = {
+    "hardware", "runtime", "runtime_version", "backend", "threads", "cores", "batch", "precision",
+    "details",
+}  # fmt: skip
 
 
 def load_table(path: str | PathLike[str]) -> Table:
@@ -40,7 +46,7 @@ def table_bytes(table: Table) -> bytes:
 
 def parse_table(content: bytes | str, name: str = "the table") -> Table:
     try:
-        document = json.loads(content)
+        document = json.loads(content, parse_constant=_no_number)
     except (ValueError, RecursionError) as error:
         raise InputError(
             f"{name} is not JSON ({error}); `latlab import` reads other tools' tables"
@@ -61,7 +67,30 @@ def parse_table(content: bytes | str, name: str = "the table") -> Table:
         raise InputError(f"{name} is damaged: {error}") from None
 
 
+def _no_number(name: str) -> None:
+    raise ValueError(f"it holds {name}")
+
+
+def _check_heading(document: dict[str, Any]) -> None:
+    """The parts that are shown or filed rather than computed with."""
+    target, error = document["target"], document["error"]
+    shapes = {
+        "id": re.fullmatch("[0-9a-f]{16}", document["id"]),
+        "created": datetime.fromisoformat(document["created"]),
+        "source": isinstance(document["source"], dict),
+        "space": re.fullmatch(NAME, document["space"]["name"]),
+        "target": target is None
+        or (target.keys() >= _TARGET_KEYS and re.fullmatch(NAME, target["device"])),
+        "error": error is None or (error["mean_percent"] >= 0 and error["nets"] > 0),
+        "references": all(isinstance(net["arch"], str) for net in document["references"]),
+        "test": all(min(net["measured_ms"], net["predicted_ms"]) > 0 for net in document["test"]),
+    }
+    for part in (part for part, is_right in shapes.items() if not is_right):
+        raise ValueError(f"its {part} is malformed")
+
+
 def _read(document: dict[str, Any]) -> Table:
+    _check_heading(document)
     space, rows = Space(document["space"]), document["rows"]
     row_ms = np.array([np.nan if row["ms"] is None else row["ms"] for row in rows], dtype=float)
     known = np.array([row["ms"] is not None for row in rows], dtype=bool)
@@ -86,6 +115,8 @@ def _read(document: dict[str, Any]) -> Table:
             [own.sum(), shared.sum(axis=1).sum(), spread.relative, spread.reach]
         ).all():
             raise ValueError("its interval is not a number")
+        if not (0 <= spread.relative < 10 and 0 < spread.reach < 100):
+            raise ValueError("its interval is out of range")
     recipes = [Recipe.of(row["block"], row["params"], row["input"]) for row in rows]
     return Table(document, Layout(space, recipes, slots), row_ms, spread)
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
 
-from latency_tables.digest import digest
+from latency_tables.digest import NAME, digest
 
 PROTOCOL = 1
 MAX_LEASE_ITEMS = 256
@@ -13,8 +13,7 @@ MAX_SAMPLES = 10_000
 MAX_LOG_CHARS = 8_000
 MAX_WAIT_S = 600.0
 
-DEVICE_NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"
-DeviceName = Annotated[str, StringConstraints(pattern=DEVICE_NAME)]
+DeviceName = Annotated[str, StringConstraints(pattern=NAME)]
 Text = Annotated[str, StringConstraints(max_length=256, pattern=r"^[^\x00-\x1f]*$")]
 Log = Annotated[str, StringConstraints(max_length=MAX_LOG_CHARS, pattern=r"^[^\x00]*$")]
 Milliseconds = Annotated[float, Field(gt=0, lt=1e8)]

@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from latency_tables.digest import digest
 from latency_tables.errors import ConflictError, InputError, NotFoundError, excerpt, listing
+from latency_tables.formats import formats_of
 from latency_tables.spaces.catalog import space_names
 from latency_tables.table import Table
 from latency_tables.table_file import parse_table, table_bytes
@@ -27,6 +28,7 @@ def store(db: sa.Connection, table: Table, device: str | None, now: float) -> Su
     if stored is not None and json.loads(stored) != table.document:
         raise ConflictError(f"a different table already has the id {table.id}")
     summary = table.summary() | {"target_id": table.target and digest(table.target)}
+    summary["formats"] = formats_of(table)
     summary["device"] = device or summary["device"]
     upsert(db, tables, [{"id": table.id, "stored_at": now, "summary": summary, "content": content}])
     return summary

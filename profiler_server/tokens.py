@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from latency_tables.errors import ConflictError, InputError, NotFoundError, excerpt, listing
-from latency_tables.wire import DEVICE_NAME
+from latency_tables.digest import NAME
 from profiler_server.storage.schema import tokens
 
 
@@ -28,7 +28,7 @@ def hashed(token: str) -> str:
 def create(db: sa.Connection, name: str, device: str | None, now: float) -> str:
     """A token for the agent of `device` or, without one, for a client."""
     for given in (name, device or name):
-        if not re.fullmatch(DEVICE_NAME, given):
+        if not re.fullmatch(NAME, given):
             raise InputError(f"{excerpt(given)}: a name is up to 64 letters, digits, '.', '_', '-'")
     if any(row["name"] == name for row in describe(db)):
         raise ConflictError(f"there has already been a token named {name}; choose another name")

@@ -1,5 +1,6 @@
 """What a runtime provides. One that runs in this process only has to prepare a callable."""
 
+import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from math import prod
@@ -84,6 +85,7 @@ class Runtime(ABC):
 
 class LocalRuntime(Runtime):
     effort = Effort()
+    on_cpu = True
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -106,8 +108,9 @@ class LocalRuntime(Runtime):
 
     def visit(self, task: Task) -> Visit:
         run = self.prepare(task)
+        own_clock = time.thread_time if self.on_cpu and self.settings.threads == 1 else None
         with self._watch.visit():
-            samples, discarded, crowded = time_runs(run, self.effort, self._watch)
+            samples, discarded, crowded = time_runs(run, self.effort, self._watch, own_clock)
         conditions = self.conditions() | {"discarded": discarded, "pulse_us": self._watch.pulse_us}
         return Visit(samples_ms=samples, crowded=crowded, conditions=conditions)
 

@@ -34,7 +34,8 @@ class OnnxRuntime(LocalRuntime):
                 f"--provider {settings.provider}: this onnxruntime has {listing(available)}"
             )
         self.version, self.backend = ort.__version__, available[wanted]
-        if self.backend == _CPU:
+        self.on_cpu = self.backend == _CPU
+        if self.on_cpu:
             self.refuse("fp16", "onnxruntime's CPU provider would compute in fp32")
         if self.backend in _ON_CUDA:
             from device_agents.runtimes.nvml import Card

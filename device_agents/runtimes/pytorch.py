@@ -31,7 +31,8 @@ class Torch(LocalRuntime):
         self._device = torch.device(provider)
         self._dtype = torch.float16 if settings.precision == "fp16" else torch.float32
         self._card: Card | None = None
-        if provider == "cpu":
+        self.on_cpu = provider == "cpu"
+        if self.on_cpu:
             self.backend = "cpu"
             self.refuse("fp16", "torch has it on CUDA only: add --provider cuda")
             if settings.cuda_graph or settings.tf32:

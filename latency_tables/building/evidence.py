@@ -1,6 +1,7 @@
 """The timings of one build so far, and the table they support."""
 
 from collections import defaultdict
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -18,6 +19,7 @@ from latency_tables.table_file import make_table
 Role = Literal["lone", "fit", "reference", "reused", "test"]
 
 _PAUSE_S = 120.0  # a longer gap starts a new sitting, which is levelled against the latest
+_OWN_GAP_S = 1.5  # a shorter gap is this build's own planning and talk; a longer, another job
 _CROWDED_TRUST = 0.1
 
 
@@ -37,13 +39,16 @@ class Evidence:
         self.timings = sorted(timings, key=lambda timing: timing.at_s)
         idle = np.diff([t.at_s for t in self.timings]) - [t.cost_s for t in self.timings[1:]]
         self._sitting_starts = np.array([t.at_s for t in self.timings[1:]])[idle > _PAUSE_S]
+        self.overhead_s = float(idle[(idle > 0) & (idle < _OWN_GAP_S)].sum())
         self.tested = self.by_label("test")
         self.nets = [t for t in self.of("fit", "reference", "reused") if t.label not in self.tested]
         self._row_of = {key: row for row, key in enumerate(traits.layout.keys)}
 
     def of(self, *roles: Role) -> list[Timing]:
-        """Those that succeeded."""
-        return [timing for timing in self.timings if timing.role in roles and timing.ms]
+        """Those that succeeded. Disturbed ones count only where most were disturbed."""
+        done = [timing for timing in self.timings if timing.role in roles and timing.ms]
+        quiet = [timing for timing in done if not timing.crowded]
+        return quiet if len(quiet) >= max(10, 0.4 * len(done)) else done
 
     def by_label(self, role: Role) -> dict[str, list[Timing]]:
         groups = defaultdict(list)
@@ -142,10 +147,10 @@ class Evidence:
             source,
             target=target,
             error=error,
-            spread=judging.calibrated(traits, fit, held, wander),
+            spread=judging.calibrated(traits, fit, replace(held, measured_ms=corrected), wander),
             lone_ms=timed_alone,
             references=[
-                {"arch": label, "latency_ms": float(np.median(levelled(timings)[0]))}
+                {"arch": label, "latency_ms": float(np.median(levelled(timings)[1]))}
                 for label, timings in self.by_label("reference").items()
             ],
             test=held.listed(),

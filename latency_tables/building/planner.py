@@ -17,7 +17,7 @@ from latency_tables.spaces.layout import lay_out
 from latency_tables.spaces.space import Space
 from latency_tables.table import Floats, Table
 
-DEFAULT_SECONDS = 48.0  # with starting up and fitting, under a minute
+DEFAULT_SECONDS = 52.0  # with starting up and the last fit, under a minute
 _DEFAULT_NETS = 160  # with no time given, a slow device gets long enough for these
 _PILOT_BLOCKS, _PILOT_NETS = 24, 4
 _LONE_SHARE, _SECOND_PASS_SHARE, _TEST_SHARE = 0.35, 0.25, 0.14
@@ -69,6 +69,7 @@ class Planner:
                 work += _shuffled(self._blocks(0, rows), rng)
             if work:
                 return Round(work, budget_s)
+        budget_s -= evidence.overhead_s
         return Round(self._net_round(evidence, budget_s, net_s, rng), budget_s)
 
     def _net_round(
@@ -83,7 +84,7 @@ class Planner:
         count = int(share * left_s / net_s) if left_s > 0.02 * budget_s else 0
         count = min(count, 4 * len(fresh) + 200, _MAX_NETS - len(fresh))
         fit = None
-        if len(fresh) >= 50 and count >= 50:
+        if len(fresh) >= 50 and count >= 50 and left_s > 0.2 * budget_s:
             fit = evidence.fit(self._lone_ms(evidence))
             typical = self._traits.typical
             if np.mean((typical @ fit.draws).std(axis=1) / (typical @ fit.row_ms)) < _SETTLED:
@@ -115,7 +116,7 @@ class Planner:
         return owed[: int(np.ceil(share * len(owed)))]
 
     def _again(self, evidence: Evidence, fit: Fit | None) -> list[Work]:
-        """Nets whose only visit was disturbed, or is from an earlier sitting and ties it to this."""
+        """Nets whose only visit was disturbed, and some that tie old results to this sitting."""
         asked = Counter(timing.label for timing in evidence.timings)
         weights = evidence.visits.trust if fit is None else fit.weight
         doubtful = [t for t, weight in zip(evidence.nets, weights, strict=True) if weight < 0.3]
@@ -131,9 +132,8 @@ class Planner:
                           self._space.sample_encoded(count + _CANDIDATES, rng)])  # fmt: skip
         pool = self._usable(evidence, rng.permutation(pool))
         if fit is None:
-            edges = self._space.encode(
-                [self._space.smallest(), self._space.largest()] * (count > 40)
-            )
+            edges = self._space.encode([self._space.smallest(), self._space.largest()])
+            edges = edges[: 2 * (count > 40)]
             return np.vstack([edges[self._whole(evidence, edges)], pool])[:count]
         candidates, others = pool[:_CANDIDATES], pool[_CANDIDATES:]
         # Loading a net costs by its weights, and running it by its latency.

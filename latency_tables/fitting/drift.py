@@ -39,7 +39,7 @@ class Drift:
     def pace(self, found: Floats) -> Floats:
         """At each visit, for a typical net, from the fitted knots and offsets."""
         knots = self.tents.shape[1]
-        return np.maximum(1 + self.tents @ found[:knots] + self.offsets @ found[2 * knots :], 0.1)
+        return np.exp(self.tents @ found[:knots] + self.offsets @ found[2 * knots :])
 
 
 def is_sorted(ms: Floats) -> bool:

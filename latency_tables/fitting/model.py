@@ -90,7 +90,8 @@ def fit_rows(
     for step in range(8):
         predicted = usage @ np.maximum(row_ms, floor)
         relative = _scaled(usage, 1 / predicted)
-        y = (ms - usage @ expected) / predicted
+        # Misses are taken in logs, linearised at the last step, so that no outlier is huge.
+        y = np.log(ms / predicted) + 1 - usage @ expected / predicted
         curves = [drifts * curve for curve in drift.curves(relative @ traits.params)]
         if step < 2:  # departures are in proportion to a row's size, which the first step learns
             size = np.maximum(row_ms, least)

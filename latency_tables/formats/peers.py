@@ -63,7 +63,7 @@ def _key(name: str, slot: str, recipe: Recipe) -> str | None:
     return "-".join([dialect.block, shapes, *(f"{f}:{values[f]}" for f in dialect.fields)])
 
 
-def _fits(layout: Layout, name: str) -> bool:
+def fits(layout: Layout, name: str) -> bool:
     others = [slot.name for slot in layout.space.slots if slot.fixed.get("block") != "mbconv"]
     return others == list(DIALECTS[name].slots)
 
@@ -82,11 +82,6 @@ def _entries(layout: Layout, name: str, at: int) -> list[tuple[str, list[int]]]:
 
 def export(table: Table, name: str) -> dict[str, bytes]:
     layout = table.layout
-    if not _fits(layout, name):
-        fitting = ["json", "csv", *(other for other in DIALECTS if _fits(layout, other))]
-        raise InputError(
-            f"the {name} format cannot hold {table.space.name}; use {listing(fitting)}"
-        )
     files: dict[str, dict[str, float]] = {}
     for at, resolution in enumerate(table.space.resolutions):
         means = files.setdefault(
@@ -134,7 +129,7 @@ def import_texts(
 
     # Each of OFA's files was measured apart, so one block may differ between resolutions.
     layout = lay_out(space.at(resolutions or home), share_rows=False)
-    if not _fits(layout, name):
+    if not fits(layout, name):
         raise InputError(f"this is a {name} table, and that format cannot hold {space.name}")
     row_ms = np.full(len(layout.recipes), np.nan)
     for at, resolution in enumerate(layout.space.resolutions):

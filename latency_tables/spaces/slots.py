@@ -14,6 +14,7 @@ from latency_tables.network.blocks import Recipe
 from latency_tables.network.ops import Shape
 
 UNUSED = 255  # the code of a variable that has no effect, or whose value is not an option
+MAX_VARIABLES, MAX_OPTIONS, MAX_SLOTS, MAX_RESOLUTIONS = 512, 64, 512, 64
 
 
 class Variable(NamedTuple):
@@ -49,6 +50,22 @@ class Slot:
         params = self.fixed | {name: v[codes[at]] for name, (at, v) in self.chosen.items()}
         params |= params.pop("variant", {})
         return Recipe.of(params.pop("block"), params, shape)
+
+
+def check_size(spec: dict[str, Any]) -> None:
+    """A table from anywhere embeds its space, so this comes before any work on it."""
+    choices = spec["choices"].values()
+    sizes = {
+        "choices": (sum(abs(choice["count"]) for choice in choices), MAX_VARIABLES),
+        "options in one choice": (max(len(choice["options"]) for choice in choices), MAX_OPTIONS),
+        "layers": (sum(abs(layer.get("repeat", 1)) for layer in spec["layers"]), MAX_SLOTS),
+        "resolutions": (len(spec["resolutions"]), MAX_RESOLUTIONS),
+    }
+    for name, (size, limit) in sizes.items():
+        if not 1 <= size <= limit:
+            raise InputError(f"a space has 1 to {limit} {name}, not {size}")
+    if not all(choice["options"] for choice in choices):
+        raise InputError("a choice has no options")
 
 
 def read_variables(spec: dict[str, Any]) -> list[Variable]:

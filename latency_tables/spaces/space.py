@@ -13,7 +13,7 @@ from latency_tables.network.blocks import Recipe, make_block, make_network
 from latency_tables.network.graph import Counts, Network
 from latency_tables.network.ops import Shape
 from latency_tables.spaces.choices import Choices, Encoded
-from latency_tables.spaces.slots import UNUSED, read_slots, read_variables
+from latency_tables.spaces.slots import UNUSED, check_size, read_slots, read_variables
 from latency_tables.spaces.spelling import (
     MAX_RESOLUTION,
     MIN_RESOLUTION,
@@ -21,7 +21,6 @@ from latency_tables.spaces.spelling import (
     read_resolution,
 )
 
-MAX_RESOLUTIONS = 64
 
 ArchLike: TypeAlias = "Arch | str | Mapping[str, Any]"
 
@@ -75,9 +74,10 @@ class Arch:
 
 class Space:
     def __init__(self, spec: dict[str, Any]) -> None:
+        check_size(spec)
         self.spec = spec
         self.name: str = spec["name"]
-        self.resolutions: tuple[int, ...] = tuple(spec["resolutions"])
+        self.resolutions: tuple[int, ...] = tuple(map(read_resolution, spec["resolutions"]))
         variables = read_variables(spec)
         self.slots = read_slots(spec, variables)
         self.choices = Choices(variables, self.slots)
@@ -105,8 +105,6 @@ class Space:
         if resolutions is None:
             return self
         pixels = sorted({read_resolution(r) for r in resolutions})
-        if not 1 <= len(pixels) <= MAX_RESOLUTIONS:
-            raise InputError(f"give 1 to {MAX_RESOLUTIONS} resolutions, not {len(pixels)}")
         return Space(self.spec | {"resolutions": pixels})
 
     def parse(self, arch: ArchLike) -> Arch:

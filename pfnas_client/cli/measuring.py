@@ -16,7 +16,8 @@ def build(
     settings: dict[str, Any],
     resolutions: o.Resolutions = None,
     seconds: Annotated[
-        float | None, typer.Option(help="Device time to spend; 48 suits most.")
+        float | None,
+        typer.Option(help="Time to spend measuring. By default 52, or more on a slow device."),
     ] = None,
     report: o.Report = None,
     as_json: o.AsJson = False,

@@ -105,6 +105,7 @@ class TableView(BaseModel):
     created: str
     rows: int
     missing_rows: int
+    formats: list[str]
     source: dict[str, Any]
     error: dict[str, Any] | None = Field(description="Null for a table that was never validated")
 

@@ -14,7 +14,7 @@ from latency_tables.formats import FORMATS, export_files, peers
 from latency_tables.spaces.catalog import get_space
 from latency_tables.table import Table
 from latency_tables.table_file import parse_table
-from latency_tables.wire import DEVICE_NAME
+from latency_tables.digest import NAME
 from profiler_server import catalogue
 from profiler_server.lab import Lab
 from profiler_server.routes.plumbing import Id, lab_of, make_router, reply
@@ -28,7 +28,7 @@ from profiler_server.routes.shapes import (
 
 router = make_router("tables")
 
-Device = Annotated[str | None, Query(pattern=DEVICE_NAME, description="Files it under this name")]
+Device = Annotated[str | None, Query(pattern=NAME, description="Files it under this name")]
 
 _SELECTORS = {
     "device": "May be left out when only one fits",

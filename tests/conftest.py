@@ -1,0 +1,54 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from latency_tables import get_space
+from tests.support import simulated
+from tests.support.postgres import postgres_server
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def private_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("LATLAB_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("LATLAB_LOCK_DIR", str(tmp_path))
+    for name in ("LATLAB_SERVER", "LATLAB_TOKEN", "LATLAB_DB"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="session")
+def data():
+    folder = os.environ.get("LATLAB_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("LATLAB_DATA does not name the folder of public data")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def space():
+    return get_space("ofa-mbv3-w1.2")
+
+
+@pytest.fixture(scope="session")
+def table(space):
+    """Built on a simulated device with 1% noise."""
+    return simulated.build(space, seconds=20)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with postgres_server() as server:
+        if server is None:
+            pytest.skip("PostgreSQL's initdb is not installed")
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database_url(request, tmp_path):
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/lab.db"
+    return request.getfixturevalue("postgres").new_database()

@@ -1,0 +1,130 @@
+import copy
+import json
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from latency_tables import LatlabError, cost_matrix, get_space, load_table, save_table
+from latency_tables.errors import InputError, NotCoveredError
+from latency_tables.spaces.catalog import space_names
+from latency_tables.spaces.layout import lay_out
+from latency_tables.table_file import make_table, parse_table, table_bytes
+from tests.support import simulated
+
+
+def exact_table(space):
+    layout = lay_out(space)
+    row_ms = [simulated.true_ms(simulated.make_network([recipe])) for recipe in layout.recipes]
+    return make_table(layout, np.array(row_ms), {"kind": "test"})
+
+
+@pytest.mark.parametrize("name", space_names())
+def test_every_route_sums_the_blocks_of_the_network(name):
+    table = exact_table(get_space(name))
+    archs = table.space.sample(40, seed=0)
+    expected = simulated.truth(archs)
+    for given_as in (archs, list(map(str, archs)), [arch.to_dict() for arch in archs]):
+        np.testing.assert_allclose(table.predict_many(given_as), expected)
+        np.testing.assert_allclose([table.predict(a).latency_ms for a in given_as], expected)
+    np.testing.assert_allclose(table.predict_many(table.space.encode(archs)), expected)
+    assert sum(table.breakdown(archs[0]).values()) == pytest.approx(expected[0])
+
+
+def test_one_prediction_and_many_have_the_same_interval(table):
+    arch = table.space.sample(1, seed=0)[0]
+    prediction = table.predict(arch.to_dict())
+    assert prediction.low_ms < prediction.latency_ms < prediction.high_ms
+    assert prediction.result() == pytest.approx(table.results([arch])[0])
+    assert prediction.arch == arch
+    assert table.results([]) == []
+
+
+def test_a_table_survives_a_file_and_another_process(table, tmp_path):
+    save_table(table, tmp_path / "t.json")
+    assert load_table(tmp_path / "t.json").document == table.document
+    arch = table.space.largest()
+    assert pickle.loads(pickle.dumps(table))(arch) == table(arch)
+    assert [path.name for path in tmp_path.iterdir()] == ["t.json"]
+
+
+def test_loading_a_table_imports_nothing_but_numpy(table, tmp_path):
+    save_table(table, tmp_path / "t.json")
+    script = (
+        "import sys, numpy.random; before = set(sys.modules); from latency_tables import load_table\n"
+        "t = load_table(sys.argv[1]); t.predict(t.space.sample(1)[0]).high_ms\n"
+        "print(*{m.split('.')[0] for m in set(sys.modules) - before} - sys.stdlib_module_names)"
+    )
+    found = subprocess.check_output([sys.executable, "-c", script, tmp_path / "t.json"], text=True)
+    assert set(found.split()) <= {"latency_tables", "numpy"}
+
+
+def test_a_missing_row_or_resolution_is_never_a_number(table):
+    arch = table.space.largest()
+    document = copy.deepcopy(table.document)
+    document["rows"][table.layout.rows_of(table.space.encode([arch]))[0][4]]["ms"] = None
+    holed = parse_table(json.dumps(document))
+    for route in (holed.predict, lambda a: holed.predict_many([a])):
+        with pytest.raises(NotCoveredError, match=r"no number for stage1\.2 .*kernel 7"):
+            route(arch)
+        with pytest.raises(NotCoveredError, match="resolution 128 .* 160, 176"):
+            route(arch.to_dict() | {"r": 128})
+    assert holed(table.space.smallest()) == table(table.space.smallest())
+
+
+@pytest.mark.parametrize(
+    "codes", [[[0] * 44 + [224]], [[3] + [0] * 44 + [224]], [[-1] + [0] * 44 + [224]]]
+)
+def test_a_bad_encoded_array_is_refused(table, codes):
+    with pytest.raises(InputError, match="encoded"):
+        table.predict_many(np.array(codes))
+
+
+def test_a_newer_format_is_refused_by_name(table):
+    with pytest.raises(InputError, match="latlab-table version 2"):
+        parse_table(json.dumps(table.document | {"version": 2}))
+
+
+@pytest.fixture(scope="module")
+def small_table():
+    return simulated.build(get_space("fbnet-cifar100"), seconds=3)
+
+
+@given(st.data())
+def test_a_damaged_file_is_refused_or_still_gives_positive_numbers(small_table, data):
+    document = holder = json.loads(table_bytes(small_table))
+    while True:
+        key = data.draw(
+            st.sampled_from(list(holder) if isinstance(holder, dict) else range(len(holder)))
+        )
+        if not (
+            isinstance(holder[key], dict | list) and holder[key] and data.draw(st.integers(0, 3))
+        ):
+            break
+        holder = holder[key]
+    holder[key] = data.draw(st.sampled_from([None, -1, 10**12, "x", [], {}, [[1]], float("nan")]))
+    try:
+        table = parse_table(json.dumps(document))
+        json.dumps(table.summary(), allow_nan=False)
+        assert all(r["latency_ms"] > 0 for r in table.results(table.space.sample(3, seed=0)))
+    except LatlabError as error:
+        assert str(error)
+
+
+def test_the_cost_matrix_adds_up_to_the_prediction():
+    table = exact_table(get_space("fbnet"))
+    matrix, arch = cost_matrix(table), table.space.sample(1, seed=0)[0]
+    picked = [matrix.choices.index({"ops": op}) for op in arch.to_dict()["ops"]]
+    assert matrix.ms.shape == (22, 9)
+    assert matrix.fixed_ms + matrix.ms[range(22), picked].sum() == pytest.approx(table(arch))
+
+
+def test_the_cost_matrix_marks_layers_that_may_be_left_out(table):
+    matrix = cost_matrix(table, 160)
+    assert matrix.ms[:4, matrix.choices.index({})].tolist() == [np.inf, np.inf, 0, 0]
+    with pytest.raises(InputError, match="depends on other layers"):
+        cost_matrix(exact_table(get_space("ofa-resnet50").at([224])))

@@ -1,0 +1,142 @@
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from latency_tables.errors import InputError, LatlabError
+from latency_tables.table_file import table_bytes
+from latency_tables.wire import PROTOCOL
+from pfnas_client import Client
+from pfnas_client.embedded import private_server
+from profiler_server import guard, serving, tokens
+from profiler_server.storage.database import Database
+from tests.support import simulated
+from tests.support.processes import until
+
+
+def registration(device):
+    return {"protocol": PROTOCOL, "target": simulated.target().model_dump() | {"device": device}}
+
+
+def test_off_loopback_it_will_not_start_without_tokens(location, monkeypatch):
+    monkeypatch.setattr(serving, "_listen", pytest.fail)
+    with pytest.raises(InputError, match="needs tokens"):
+        serving.serve(location, "0.0.0.0", 0, 30, print)
+
+
+def test_tokens_keep_callers_to_their_roles_and_can_be_revoked(location, http, url, space, caplog):
+    caplog.set_level("DEBUG", "latlab")
+    database = Database(location)
+    with database.write() as db:
+        made = {
+            name: tokens.create(db, name, device, time.time())
+            for name, device in [("me", None), ("a", "a"), ("b", "b")]
+        }
+    as_ = {name: {"Authorization": f"Bearer {token}"} for name, token in made.items()}
+    until(lambda: http.get("/devices").status_code == 401)
+    assert http.get("/healthz").is_success and http.get("/").is_success
+    assert http.get("/metrics", headers={"Authorization": "Bearer guess"}).status_code == 401
+    assert http.get("/devices", headers=as_["a"]).status_code == 403
+    for caller, status in [("me", 403), ("b", 403), ("a", 200)]:
+        response = http.post("/agent/targets", json=registration("a"), headers=as_[caller])
+        assert response.status_code == status
+
+    http.post(
+        "/benchmark", json={"space": space.name, "arch": str(space.smallest())}, headers=as_["me"]
+    )
+    wanted = {"target": response.json()["target"]}
+    assert http.post("/agent/leases", json=wanted, headers=as_["b"]).status_code == 403
+    lease = http.post("/agent/leases", json=wanted, headers=as_["a"]).json()
+    for caller, status in [("me", 403), ("b", 403), ("a", 204)]:
+        path = f"/agent/leases/{lease['token']}"
+        assert http.post(f"{path}/heartbeat", headers=as_[caller]).status_code == status
+        assert (
+            http.post(f"{path}/report", json={"outcomes": []}, headers=as_[caller]).status_code
+            == status
+        )
+
+    assert Client(url, made["me"]).devices()
+    with database.write() as db:
+        for name in made:
+            tokens.revoke(db, name, time.time())
+    until(lambda: http.get("/devices", headers=as_["me"]).status_code == 401)
+    assert http.get("/devices").status_code == 401
+    stored = b"".join(path.read_bytes() for path in Path(location).parent.glob("lab.db*"))
+    assert not any(token.encode() in stored or token in caplog.text for token in made.values())
+
+
+def test_a_private_server_is_closed_to_other_users_of_the_machine():
+    with private_server() as (url, token):
+        assert Client(url, token).tables() == []
+        with pytest.raises(LatlabError, match="needs a valid token"):
+            Client(url).tables()
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Origin": "https://other.example"},
+        {"Origin": "null"},
+        {"Host": "other.example:8000"},
+        {"Sec-Fetch-Site": "cross-site"},
+    ],
+)
+def test_a_page_from_another_site_cannot_drive_it(http, url, headers):
+    assert http.post("/agent/targets", json=registration("a"), headers=headers).status_code == 403
+    assert http.get("/devices", headers={"Origin": url}).json() == []
+
+
+@pytest.mark.parametrize("name", ["<script>", "=cmd()", "-x", "a b", "a\n", "x" * 65])
+def test_a_device_name_that_is_not_plain_is_refused(http, table, name):
+    assert http.post("/agent/targets", json=registration(name)).status_code == 422
+    assert (
+        http.put("/tables", params={"device": name}, content=table_bytes(table)).status_code == 422
+    )
+    assert (
+        http.put(
+            "/tables", json=table.document | {"target": table.target | {"device": name}}
+        ).status_code
+        == 422
+    )
+
+
+def test_what_is_past_a_limit_is_refused(http, table):
+    def status(path, body):
+        return http.post(
+            path, **{"json" if isinstance(body, dict) else "content": body}
+        ).status_code
+
+    assert status("/latency", b" " * (guard.MAX_BODY_BYTES + 1)) == 413
+    assert status("/latency", iter([b" " * 2**20] * 33)) == 413
+    assert status("/latency", b"[" + b"[]," * guard.MAX_CONTAINERS + b"[]]") == 413
+    assert status("/latency", b"[" * 300 + b"]" * 300) == 400
+    assert status("/benchmark", {"space": "fbnet", "archs": [""] * 20_001}) == 422
+    for op in ({"op": "Conv", "channels": 10**9}, {"op": "Linear", "features": 10**9}):
+        assert (
+            status(
+                "/agent/model",
+                {"format": "onnx", "network": [{"input": [3, 8, 8], "nodes": [["c", op, [0]]]}]},
+            )
+            == 422
+        )
+    vast = table.document["space"] | {"choices": {"d": {"count": 10**9, "options": [1]}}}
+    assert "1 to 512 choices" in http.put("/tables", json=table.document | {"space": vast}).text
+
+
+def test_schemathesis_finds_no_server_error(http, url, table, tmp_path):
+    http.put("/tables", content=table_bytes(table))
+    http.post("/agent/targets", json=registration("sim"))
+    # Long polls would only make it wait.
+    (tmp_path / "schemathesis.toml").write_text('[parameters]\n"query.wait" = 0\n')
+    command = [Path(sys.executable).with_name("schemathesis"), "run", f"{url}/openapi.json"]
+    command += [
+        "--checks=not_a_server_error",
+        "--max-examples=25",
+        "--seed=1",
+        "--phases=coverage,fuzzing",
+    ]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stdout[-6000:]
+    assert 'status="500"' not in http.get("/metrics").text

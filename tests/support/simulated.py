@@ -1,0 +1,91 @@
+"""A device whose true latencies are known, with cliffs, noise and costs like a real one's."""
+
+import threading
+from contextlib import contextmanager
+from functools import lru_cache
+
+import numpy as np
+
+from device_agents.agent import Agent
+from latency_tables.building.evidence import Timing
+from latency_tables.building.planner import Planner
+from latency_tables.network import ops
+from latency_tables.network.blocks import make_network
+from latency_tables.network.graph import Network
+from latency_tables.wire import Outcome, Target, Visit
+
+
+@lru_cache(maxsize=20_000)
+def _alone_ms(block):
+    ms = 0.0
+    for node, x, _ in block.walk():
+        depthwise = isinstance(node.op, ops.Conv) and node.op.is_depthwise(x)
+        per_mac = (20 if node.op.kernel == (7, 7) else 3) if depthwise else 1
+        ms += 0.002 + node.op.macs(x) * per_mac / 5e7
+    return ms
+
+
+def true_ms(network, alone=False):
+    """Inside a net, weights have left the cache."""
+    return sum(_alone_ms(b) + (0 if alone else b.counts.params / 5e6) for b in network.blocks)
+
+
+def truth(archs):
+    return np.array([true_ms(arch.network()) for arch in archs])
+
+
+def target(device="sim", **changes):
+    fields = {"hardware": "simulated", "runtime": "onnxruntime", "runtime_version": "1"}
+    fields |= {"backend": "cpu", "threads": 1, "batch": 1, "precision": "fp32", "lowering": 1}
+    return Target(device=device, **fields | changes)
+
+
+def run_build(space, seconds, noise=0.01, alter=lambda timing, network: timing, earlier=(), seed=0):
+    """A whole build with no server and no waiting. `alter` may change each timing."""
+    planner, rng = Planner(space, seconds, seed), np.random.default_rng(seed)
+    timings, now = list(earlier), 0.0
+    while work := planner.next_round(timings).work:
+        for role, label, recipe in work:
+            network = make_network([recipe]) if recipe else space.parse(label).network()
+            cost_s = 0.005 if recipe else 0.06
+            ms = true_ms(network, alone=bool(recipe)) * np.exp(rng.normal(0, noise))
+            timing = alter(Timing(role, label, ms, now + cost_s, cost_s), network)
+            timings.append(timing)
+            now = timing.at_s
+    return planner.table(timings, target().model_dump()), timings
+
+
+def build(space, seconds, **how):
+    return run_build(space, seconds, **how)[0]
+
+
+class Measurer:
+    """Stands where an agent's measuring process would."""
+
+    def __init__(self, device="sim", fails=lambda network: False, **settings):
+        self.target, self._fails, self.visits = target(device, **settings), fails, 0
+        self._rng = np.random.default_rng(0)
+
+    def start(self):
+        return self.target
+
+    def measure(self, item):
+        self.visits += 1
+        network = Network.read(item.network)
+        if self._fails(network):
+            return Outcome(item=item.id, error="the runtime crashed")
+        ms = true_ms(network, item.inner) * self.target.batch * np.exp(self._rng.normal(0, 0.005))
+        return Outcome(
+            item=item.id, visit=Visit(samples_ms=[ms]), cost_s=0.01 if item.inner else 0.1
+        )
+
+
+@contextmanager
+def working(url, measurer, token=None):
+    agent = Agent(url, measurer, token)
+    agent.register()
+    threading.Thread(target=agent.run, daemon=True).start()
+    try:
+        yield measurer
+    finally:
+        agent.stop()
