@@ -1,6 +1,6 @@
 """A table's error on fresh nets, beside a sum of lone blocks and a line through MACs.
 
-    python -m benchmarks.accuracy [--space SPACE] [--builds 3] [--busy] [--fit] [build's own options]
+    python -m benchmarks.accuracy [--space SPACE] [--builds 3] [--busy] [--fit] [TARGET]
 
 Each build starts from an empty database. The test nets are measured afterwards, in shuffled
 passes, and play no part in any fit. Drift is estimated from each build's reference nets alone.

@@ -28,7 +28,7 @@ def _pulse_ns() -> int:
 
 
 class CoreWatch:
-    """A virtual machine cannot see its neighbours, but it can feel them in a fixed piece of work."""
+    """A virtual machine cannot see its neighbours, but a fixed piece of work can feel them."""
 
     def __init__(self, may_move: bool, hindrance: Callable[[], str | None]) -> None:
         self._hindrance = hindrance

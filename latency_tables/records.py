@@ -112,7 +112,7 @@ def _name(text: object) -> str:
 def _fields(entry: Any) -> dict[str, Any]:
     if not isinstance(entry, dict):
         return {"arch": entry}
-    fields = {}
+    fields: dict[str, Any] = {}
     for key, value in entry.items():
         if isinstance(value, dict) and _name(key) not in _ARCH_NAMES:
             fields |= {f"{_name(key)}.{_name(inner)}": cell for inner, cell in value.items()}
@@ -161,7 +161,7 @@ def _from_lines(text: str, space: Space) -> list[Row]:
                 return _table(lines, at + 1, separator, cells)
             holders = [column for column, cell in enumerate(cells) if resembles_arch(cell)]
             if holders and len(cells) > 1 and not lines[at].startswith("#"):
-                names = [] if above is None else split(lines[above], separator)
+                names: list[str] = [] if above is None else split(lines[above], separator)
                 names = names if len(names) > 1 else [""] * len(cells)
                 if not set(_ARCH_NAMES) & set(map(_name, names)) and holders[0] < len(names):
                     names[holders[0]] = "arch"

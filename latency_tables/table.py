@@ -53,7 +53,7 @@ class Prediction:
 
     def _factor(self) -> float | None:
         table = self._table
-        return table.spread and float(table.reach(self._encoded(), self.latency_ms)[0])
+        return float(table.reach(self._encoded(), self.latency_ms)[0]) if table.spread else None
 
     @property
     def arch(self) -> Arch:
@@ -153,7 +153,7 @@ class Table:
         sums = np.concatenate([self._cell_spread.take(c.T, 0).sum(0) for c in self._cells(encoded)])
         sums[:, 1:] **= 2
         variance = sums.sum(axis=1) / totals**2 + self.spread.relative**2
-        return np.exp(self.spread.reach * np.sqrt(variance))
+        return np.asarray(np.exp(self.spread.reach * np.sqrt(variance)))
 
     def results(self, archs: Archs, places: Iterable[str] | None = None) -> list[dict[str, Any]]:
         """Predictions as the CLI and the server give them."""

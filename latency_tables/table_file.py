@@ -78,7 +78,7 @@ def _check_heading(document: dict[str, Any]) -> None:
         "id": re.fullmatch("[0-9a-f]{16}", document["id"]),
         "created": datetime.fromisoformat(document["created"]),
         "source": isinstance(document["source"], dict),
-        "space": re.fullmatch(NAME, document["space"]["name"]),
+        "space": re.fullmatch(r"[a-z0-9][a-z0-9._+=(),-]{0,255}", document["space"]["name"]),
         "target": target is None
         or (target.keys() >= _TARGET_KEYS and re.fullmatch(NAME, target["device"])),
         "error": error is None or (error["mean_percent"] >= 0 and error["nets"] > 0),

@@ -60,7 +60,7 @@ class Summary(Message):
 class Visit(Message):
     """One measurement: raw timings or a summary, and the conditions at the time."""
 
-    samples_ms: list[Milliseconds] = Field([], max_length=MAX_SAMPLES)
+    samples_ms: list[Milliseconds] = Field(default=[], max_length=MAX_SAMPLES)
     summary: Summary | None = None
     crowded: bool = False  # the core stayed slowed by a neighbour, so other visits count first
     conditions: Readings = {}

@@ -1,1 +1,1 @@
-"""The server: it queues work for agents, builds tables from their timings, and answers from them."""
+"""The server: it queues work for agents, builds tables, and answers from them."""

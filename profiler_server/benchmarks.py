@@ -96,7 +96,14 @@ def recent(
     query = query.where(c.target_id == target_id, c.space == space.name).limit(4 * count)
     sizes = tuple(f"@{resolution}" for resolution in space.resolutions)
     return list(
-        islice(((row.arch, row.latency_ms, row.measured_at) for row in db.execute(query) if row.arch.endswith(sizes)), count)
+        islice(
+            (
+                (row.arch, row.latency_ms, row.measured_at)
+                for row in db.execute(query)
+                if row.arch.endswith(sizes)
+            ),
+            count,
+        )
     )
 
 

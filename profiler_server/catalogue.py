@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from latency_tables.digest import digest
 from latency_tables.errors import ConflictError, InputError, NotFoundError, excerpt, listing
 from latency_tables.formats import formats_of
-from latency_tables.spaces.catalog import space_names
+from latency_tables.spaces.catalog import is_space, plain_name, space_names
 from latency_tables.table import Table
 from latency_tables.table_file import parse_table, table_bytes
 from profiler_server import devices
@@ -62,7 +62,7 @@ class Catalogue:
             device, {*self._current, *(s["device"] for s in self.summaries)} - {None}
         )
         spaces = sorted({*space_names(), *(s["space"] for s in self.summaries)})
-        if space is not None and (space := space.strip().lower()) not in spaces:
+        if space is not None and (space := plain_name(space)) not in spaces and not is_space(space):
             raise NotFoundError(f"unknown space {excerpt(space)}; there are {listing(spaces)}")
         pool = [self.find(table_id)] if table_id else self.summaries
         named = [s for s in pool if device in (None, s["device"]) and space in (None, s["space"])]

@@ -51,7 +51,8 @@ def latest(db: sa.Connection, count: int) -> list[Job]:
 
 
 def open_with_key(db: sa.Connection, request_key: str) -> str | None:
-    return db.scalar(sa.select(jobs.c.id).where(jobs.c.request_key == request_key).limit(1))
+    found: str | None = db.scalar(sa.select(jobs.c.id).where(jobs.c.request_key == request_key))
+    return found
 
 
 def backlog(db: sa.Connection, target_id: str | None = None) -> dict[str, tuple[int, int]]:

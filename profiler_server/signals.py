@@ -1,4 +1,4 @@
-"""Wakes long polls when this server changes something. Other servers' changes show within a tick."""
+"""Wakes long polls when this server changes something. Others' changes show within a tick."""
 
 import asyncio
 import time

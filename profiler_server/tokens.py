@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from latency_tables.errors import ConflictError, InputError, NotFoundError, excerpt, listing
 from latency_tables.digest import NAME
+from latency_tables.errors import ConflictError, InputError, NotFoundError, excerpt, listing
 from profiler_server.storage.schema import tokens
 
 

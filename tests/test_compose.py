@@ -50,7 +50,9 @@ def test_the_services_commands_make_a_working_lab(postgres, tmp_path):
     postgres.new_database("latlab")
     phone, port = Phone(tmp_path / "phone"), str(free_port())
     places = {
-        "0.0.0.0": "127.0.0.1", "@db:5432": f"@127.0.0.1:{postgres.port}", "//server:": "//127.0.0.1:",
+        "0.0.0.0": "127.0.0.1",
+        "@db:5432": f"@127.0.0.1:{postgres.port}",
+        "//server:": "//127.0.0.1:",
         "/opt/benchmark_model": str(phone.benchmark_model),
     }  # fmt: skip
     variables = {"POSTGRES_PASSWORD": postgres.password, "PHONE_SERIAL": SERIAL}

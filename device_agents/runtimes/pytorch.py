@@ -4,6 +4,7 @@ import re
 
 import torch
 
+from device_agents import host
 from device_agents.runtimes.base import LocalRuntime, Task, example_input
 from device_agents.runtimes.nvml import Card
 from device_agents.settings import Settings
@@ -24,6 +25,8 @@ class Torch(LocalRuntime):
         if not re.fullmatch(r"cpu|cuda(:\d+)?", provider):
             raise InputError(f"--provider {settings.provider}: torch takes cpu, cuda or cuda:N")
         self.refuse("int8", "it is measured on onnxruntime and TFLite only")
+        # Otherwise page faults, which depend on what was freed before, move a net by a tenth.
+        host.keep_freed_memory()
         torch.set_num_threads(settings.threads)
         torch.set_flush_denormal(True)
         torch.set_grad_enabled(False)
@@ -59,7 +62,7 @@ class Torch(LocalRuntime):
             torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = settings.tf32
             ones = torch.ones(1, 8, 8, 8, device=self._device, dtype=self._dtype)
             torch.nn.functional.conv2d(ones, ones).item()
-            cudnn = str(torch.backends.cudnn.version())  # type: ignore[no-untyped-call]
+            cudnn = str(torch.backends.cudnn.version())
         except RuntimeError as error:
             raise InputError(wheel_advice(gpu.name, (gpu.major, gpu.minor), error)) from error
         self.details = {
@@ -78,7 +81,7 @@ class Torch(LocalRuntime):
         if not self._card:
             return clocked(lambda: model(x))
         graph = _capture(model, x) if self.settings.cuda_graph else None
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
         def run() -> float:
             torch.cuda.synchronize()
@@ -102,7 +105,7 @@ class Torch(LocalRuntime):
 
 def _capture(model: torch.nn.Module, x: torch.Tensor) -> "torch.cuda.CUDAGraph":
     # Libraries set themselves up on a first call, which must happen outside the capture.
-    side = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         model(x)

@@ -29,7 +29,7 @@ def most_telling(
     draws = draws.astype(np.float32)
     shared = draws @ draws.T
     free = np.ones(len(candidates), dtype=bool)
-    picked = []
+    picked: list[int] = []
     while len(picked) < min(count, len(candidates)):
         worth = np.einsum("ij,ij->i", shared, shared) / (shared.diagonal() + fit.noise**2) / cost_s
         best = int(np.argmax(np.where(free, worth, -1)))

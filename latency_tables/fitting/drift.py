@@ -39,7 +39,8 @@ class Drift:
     def pace(self, found: Floats) -> Floats:
         """At each visit, for a typical net, from the fitted knots and offsets."""
         knots = self.tents.shape[1]
-        return np.exp(self.tents @ found[:knots] + self.offsets @ found[2 * knots :])
+        pace: Floats = np.exp(self.tents @ found[:knots] + self.offsets @ found[2 * knots :])
+        return pace
 
 
 def is_sorted(ms: Floats) -> bool:

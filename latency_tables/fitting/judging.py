@@ -11,6 +11,7 @@ from latency_tables.fitting.traits import Traits
 from latency_tables.table import Floats, Spread
 
 _FACTORS = 8
+_LATER_WANDER = 1.5  # a pace that wanders ends further from its mean than it was on average
 _LISTED_NETS = 200
 _ALWAYS_POOR, _POOR_IF_QUIET = 5.0, 2.5  # mean error in percent
 
@@ -70,7 +71,7 @@ def summary(held: HeldOut, method: str, **more: float | None) -> dict[str, Any]:
 
 
 def calibrated(traits: Traits, fit: Fit, held: HeldOut, wander: float = 0.0) -> Spread:
-    """`wander` is drift that a later measurement will meet and the held-out nets did not show."""
+    """`wander` is the spread of the device's pace during the build, if that was measured."""
     misses = np.log(held.measured_ms / held.predicted_ms)
     count = len(misses)
     # With many nets the quantile below sets the reach, so outliers need not inflate this.
@@ -78,9 +79,9 @@ def calibrated(traits: Traits, fit: Fit, held: HeldOut, wander: float = 0.0) -> 
     rest = max(typical.mean() - np.mean(held.doubt**2), typical.mean() / 4, 1e-8)
     scores = np.abs(misses) / np.sqrt(held.doubt**2 + rest)
     if count >= 100:
-        reach = np.quantile(scores, min(1, 0.955 * (count + 1) / count))
+        reach = float(np.quantile(scores, min(1, 0.955 * (count + 1) / count)))
     else:
-        reach = special.stdtrit(count - 1, 0.975) * max(np.sqrt(np.mean(scores**2)), 0.8)
+        reach = float(special.stdtrit(count - 1, 0.975) * max(np.sqrt(np.mean(scores**2)), 0.8))
 
     # A few factors carry what rows' errors share; the remainder is treated as independent.
     draws = fit.draws / np.sqrt(fit.draws.shape[1])
@@ -91,4 +92,4 @@ def calibrated(traits: Traits, fit: Fit, held: HeldOut, wander: float = 0.0) -> 
     own = (remainder**2).sum(axis=1)
     in_nets = ((traits.typical @ remainder) ** 2).sum(axis=1).mean()
     own *= in_nets / max(float(traits.frequency @ own), 1e-300)
-    return Spread(float(np.sqrt(rest + wander**2)), np.sqrt(own), shared, float(reach))
+    return Spread(float(np.sqrt(rest + (_LATER_WANDER * wander) ** 2)), np.sqrt(own), shared, reach)

@@ -135,7 +135,8 @@ def _scaled(matrix: Matrix, factors: Floats) -> Matrix:
 def _prior(families: list[Matrix], drift: Drift, scales: Floats) -> gaussian.Prior:
     """Over the rows, the knots of both drift curves, and the earlier sittings' offsets."""
     roots = [sparse.hstack([s * family for s, family in zip(scales, families, strict=False)])]
-    for pair in scales[len(families) : -1].reshape(2, 2):
-        roots.append(Matrix(np.hstack([s * w for s, w in zip(pair, drift.walks, strict=True)])))
+    jitter, wander = drift.walks
+    pairs = scales[len(families) : -1].reshape(2, 2)
+    roots += [Matrix(np.hstack([quick * jitter, slow * wander])) for quick, slow in pairs]
     offsets = sparse.eye_array(drift.offsets.shape[1])
     return gaussian.Prior(Matrix(sparse.block_diag([*roots, offsets])))

@@ -99,20 +99,24 @@ def _work(block: Block) -> Counter[tuple[str, Hashable, Hashable]]:
 
 def _matrix(rows: Iterable[Mapping[K, float]]) -> tuple[list[K], Matrix]:
     columns: defaultdict[K, int] = defaultdict(lambda: len(columns))
-    starts, indices, values = [0], [], []
+    starts = [0]
+    indices: list[int] = []
+    values: list[float] = []
     for row in rows:
         indices += [columns[key] for key in row]
         values += row.values()
         starts.append(len(indices))
     shape = (len(starts) - 1, len(columns))
-    return list(columns), Matrix((np.array(values, dtype=float), indices, starts), shape)
+    return list(columns), Matrix(
+        (np.array(values, dtype=float), np.array(indices), np.array(starts)), shape
+    )
 
 
 def _any_size(recipe: Recipe) -> dict[Hashable, float]:
     """The same block, and the same layer, on images of any size."""
     layer = (recipe.block, recipe.input[0], dict(recipe.params).get("out"))
     shared = {(layer, param): len(recipe.params) ** -0.5 for param in recipe.params}
-    return {(layer, recipe.params): 1.0, layer: 1.0} | shared
+    return dict([*shared.items(), ((layer, recipe.params), 1.0), (layer, 1.0)])
 
 
 def _trend(recipe: Recipe) -> dict[Hashable, float]:
@@ -127,7 +131,7 @@ def _trend(recipe: Recipe) -> dict[Hashable, float]:
 def _same_size(recipe: Recipe) -> dict[Hashable, float]:
     """Blocks on images of one size, where tiles and padding fall alike."""
     shared = {(recipe.input, param): len(recipe.params) ** -0.5 for param in recipe.params}
-    return {recipe.input[1:]: 1.0, recipe.input: 1.0} | shared
+    return dict([*shared.items(), (recipe.input[1:], 1.0), (recipe.input, 1.0)])
 
 
 _KIN = {

@@ -29,7 +29,8 @@ class Dialect(NamedTuple):
 _FIELDS = ("expand", "kernel", "stride", "idskip", "se", "hs")
 DIALECTS = {
     "ofa": Dialect("expanded_conv", _FIELDS, {
-        "stem": "Conv", "head": "Conv_1", "pool": "AvgPool2D", "mix": "Conv_2", "classifier": "Logits",
+        "stem": "Conv", "head": "Conv_1", "pool": "AvgPool2D", "mix": "Conv_2",
+        "classifier": "Logits",
     }),
     "proxyless": Dialect("expanded_conv", _FIELDS[:4], {
         "stem": "Conv", "head": "Conv_1", "classifier": "Logits",
@@ -65,7 +66,8 @@ def _key(name: str, slot: str, recipe: Recipe) -> str | None:
 
 def fits(layout: Layout, name: str) -> bool:
     others = [slot.name for slot in layout.space.slots if slot.fixed.get("block") != "mbconv"]
-    return others == list(DIALECTS[name].slots)
+    changed = any("swap" in slot.fixed for slot in layout.space.slots)  # their keys cannot say so
+    return others == list(DIALECTS[name].slots) and not changed
 
 
 def _entries(layout: Layout, name: str, at: int) -> list[tuple[str, list[int]]]:
@@ -146,13 +148,14 @@ def import_texts(
 
 
 def _read(name: str, text: str) -> dict[str, float]:
-    """Walks the parser's events, so that aliases and nesting cannot blow up, and lines are known."""
+    """Walks the parser's events: aliases and nesting cannot blow up, and lines are known."""
     means: dict[str, float] = {}
     path: list[Any] = []  # at each open mapping, the key whose value comes next
     lines: dict[str, int] = {}
     try:
         for event in yaml.parse(text, Loader=yaml.CSafeLoader):
-            place = f"{name}, line {event.start_mark.line + 1}"
+            line = event.start_mark.line + 1 if event.start_mark else 0
+            place = f"{name}, line {line}"
             if isinstance(event, yaml.MappingStartEvent) and len(path) < 2:
                 path.append(None)
             elif isinstance(event, yaml.MappingEndEvent):
@@ -160,7 +163,7 @@ def _read(name: str, text: str) -> dict[str, float]:
             elif isinstance(event, yaml.ScalarEvent) and path and path[-1] is None:
                 path[-1] = event.value.strip().lower()
                 if len(path) == 1:
-                    lines[path[0]] = event.start_mark.line + 1
+                    lines[path[0]] = line
             elif isinstance(event, yaml.ScalarEvent) and len(path) == 2:
                 if path[1] == "mean":
                     ms = _mean(event.value, f"{place}, {path[0]}")

@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 
 from latency_tables.errors import InputError, listing
+from latency_tables.lowering.layers import Weights
 from latency_tables.network.graph import Network
 
 _WRITERS = {"onnx": "onnx", "tflite": "ai_edge_litert"}
@@ -18,6 +19,7 @@ def model_bytes(
     batch: int = 1,
     precision: str = "fp32",
     inner: bool = False,
+    weights: Weights | None = None,
 ) -> bytes:
     if model_format not in _WRITERS:
         raise InputError(f"unknown model format {model_format!r}; there are {listing(_WRITERS)}")
@@ -26,7 +28,7 @@ def model_bytes(
     if model_format == "onnx":
         from latency_tables.lowering.to_onnx import to_onnx
 
-        return to_onnx(network, batch, precision, inner=inner)
+        return to_onnx(network, batch, precision, weights, inner)
     from latency_tables.lowering.to_tflite import to_tflite
 
-    return to_tflite(network, batch, precision, inner=inner)
+    return to_tflite(network, batch, precision, weights, inner)

@@ -123,7 +123,13 @@ def folded(network: Network, weights: Weights | None = None) -> list[Layer]:
 def _generated(layer: Layer, reader: Layer | None) -> Layer:
     # Keep activations near 1: make up for what an activation removes, and damp residual branches.
     op = reader.op if reader else None
-    gain = 1.4 if isinstance(op, ops.Activation) else 0.5 if isinstance(op, ops.Add) else 1.0
+    gain = (
+        1.4
+        if isinstance(op, ops.Activation | ops.Polynomial)
+        else 0.5
+        if isinstance(op, ops.Add)
+        else 1.0
+    )
     shape = layer.op.weights(layer.x)["weight"]
     weight = Tensor(shape, scale=gain / sqrt(prod(shape[1:])))
     return replace(layer, weight=weight, bias=Tensor(shape[:1], scale=0.2))

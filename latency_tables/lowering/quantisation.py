@@ -28,7 +28,8 @@ def output_range(layer: Layer, input_range: Range) -> Range:
     if isinstance(layer.op, ops.Activation):
         return _BY_ACTIVATION.get(layer.op.kind, SIGNED)
     # Runtimes require ops that only move or pick values to keep their input's range.
-    return input_range if isinstance(layer.op, ops.Pool | ops.Flatten | ops.Shuffle) else SIGNED
+    moves = isinstance(layer.op, ops.Pool | ops.Flatten | ops.Shuffle | ops.Shortcut)
+    return input_range if moves else SIGNED
 
 
 def quantise_weight(weight: Tensor) -> tuple[NDArray[np.int8], float]:
@@ -39,4 +40,4 @@ def quantise_weight(weight: Tensor) -> tuple[NDArray[np.int8], float]:
 
 
 def quantise_bias(bias: Tensor, scale: float) -> NDArray[np.int32]:
-    return np.rint(bias.values() / scale).astype(np.int32)
+    return np.asarray(np.rint(bias.values() / scale), dtype=np.int32)

@@ -101,6 +101,34 @@ class _Writer:
                 return self.node("HardSwish", inputs, name)
             case ops.Activation("hsigmoid"):
                 return self.node("HardSigmoid", inputs, name, alpha=1 / 6)
+            case ops.Polynomial(a, b, c):
+                a_, b_, c_ = (
+                    self.constant(f"{name}.{letter}", np.array(value, self.dtype))
+                    if value or letter != "c"
+                    else ""
+                    for letter, value in zip("abc", (a, b, c), strict=True)
+                )
+                line = self.node(
+                    "Add", [self.node("Mul", [*inputs, a_], f"{name}.ax"), b_], f"{name}.line"
+                )
+                product = self.node("Mul", [*inputs, line], f"{name}.product" if c else name)
+                return self.node("Add", [product, c_], name) if c else product
+            case ops.Shortcut(_, stride) as op:
+                before, after = op.margins(layer.x)
+                lists = [
+                    (0, 0),
+                    layer.x[1:],
+                    (2, 3),
+                    (stride, stride),
+                    (0, before, 0, 0, 0, after, 0, 0),
+                ]
+                *window, pads = (
+                    self.constant(f"{name}.{at}", np.array(v, np.int64))
+                    for at, v in enumerate(lists)
+                )
+                return self.node(
+                    "Pad", [self.node("Slice", inputs + window, f"{name}.kept"), pads], name
+                )
             case ops.Add():
                 return self.node("Add", inputs, name)
             case ops.Scale():
@@ -125,7 +153,7 @@ class _Writer:
         return self.node("Reshape", [tensor, target], name)
 
     def quantised(self, layers: list[Layer], inner: bool) -> str:
-        """QDQ form: uint8 activations and int8 weights, which onnxruntime fuses into int kernels."""
+        """QDQ form: uint8 activations and int8 weights, which onnxruntime fuses."""
         ranges = {INPUT: q.SIGNED}
         stored = {INPUT: INPUT}
         operands: dict[q.Range, list[str]] = {}

@@ -100,6 +100,30 @@ class _Writer:
                 )
             case ops.Activation(kind):
                 return self._op(_UNARY[kind], inputs, out)
+            case ops.Polynomial(a, b, c):
+                ax, line = (
+                    self._like(x, f"{name}.{n}", self.dims(layer.y)) for n in ("ax", "line")
+                )
+                product = self._like(x, f"{name}.product", self.dims(layer.y)) if c else out
+                self._op("MUL", [x, self._scalar(f"{name}.a", a)], ax, "MulOptions")
+                self._op("ADD", [ax, self._scalar(f"{name}.b", b)], line, "AddOptions")
+                self._op("MUL", [x, line], product, "MulOptions")
+                return (
+                    self._op("ADD", [product, self._scalar(f"{name}.c", c)], out, "AddOptions")
+                    if c
+                    else out
+                )
+            case ops.Shortcut(_, stride) as op:
+                lists = [
+                    (0, 0, 0, 0),
+                    self.dims(layer.x),
+                    (1, stride, stride, 1),
+                    ((0, 0), (0, 0), (0, 0), op.margins(layer.x)),
+                ]
+                *window, pads = (self._ints(f"{name}.{at}", v) for at, v in enumerate(lists))
+                kept = self._like(x, f"{name}.kept", self.dims((layer.x[0], *layer.y[1:])))
+                self._op("STRIDED_SLICE", [x, *window], kept, "StridedSliceOptions")
+                return self._op("PAD", [kept, pads], out)
             case ops.Add():
                 return self._op("ADD", inputs, out, "AddOptions", **fuse)
             case ops.Scale():
@@ -130,7 +154,10 @@ class _Writer:
     def _scalar(self, name: str, value: float) -> int:
         if self._int8:
             return self.file.constant(
-                name, np.array([127], np.int8), None, _per_tensor(value / 127)
+                name,
+                np.array([127 * np.sign(value)], np.int8),
+                None,
+                _per_tensor(abs(value) / 127 or 1),
             )
         return self.file.constant(name, np.array([value], np.float32))
 
@@ -152,11 +179,7 @@ class _Writer:
         self, layer: Layer, op: ops.Conv | ops.Pool, span: ops.Pair, x: int
     ) -> tuple[int, dict[str, Any]]:
         """TFLite pads only VALID or SAME, so any other padding is an op of its own."""
-        needed = [
-            max((-(-size // stride) - 1) * stride + extent - size, 0)
-            for size, stride, extent in zip(layer.x[1:], op.stride, span, strict=True)
-        ]
-        same = (*(n // 2 for n in needed), *(n - n // 2 for n in needed))
+        same = ops.same_padding(layer.x, span, op.stride)
         mode = schema.Padding.SAME if op.padding == same else schema.Padding.VALID
         if op.padding != same and any(op.padding):
             if isinstance(op, ops.MeanPool):

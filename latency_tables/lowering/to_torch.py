@@ -74,6 +74,11 @@ def _module(layer: Layer, in_place: bool) -> nn.Module:
             return nn.BatchNorm2d(layer.x[0], eps)
         case ops.Activation(kind):
             return _ACTIVATIONS[kind](in_place)
+        case ops.Polynomial(a, b, c):
+            return _Function(lambda x: x * (a * x + b) + c if c else x * (a * x + b))
+        case ops.Shortcut(_, stride) as op:
+            edges = (0, 0, 0, 0, *op.margins(layer.x))
+            return _Function(lambda x: functional.pad(x[:, :, ::stride, ::stride], edges))
         case ops.Add():
             return _Function(torch.add)
         case ops.Scale():

@@ -109,6 +109,24 @@ def bottleneck(b: BlockBuilder, out: int, expand: float, stride: int = 1) -> Non
     b.add("act", ops.Activation("relu"))
 
 
+def basic(b: BlockBuilder, out: int, kernel: int = 3, expand: float = 1, stride: int = 1) -> None:
+    """The CIFAR ResNet's block, whose shortcut has no weights."""
+    x = b.shape
+    conv(b, round_channels(out * expand), kernel, stride, "relu", name="first")
+    conv(b, out, kernel, name="second")
+    branch, shortcut = b.last, 0
+    if stride != 1 or x[0] != out:
+        shortcut = b.add("shortcut", ops.Shortcut(out, stride), 0)
+    b.add("add", ops.Add(), branch, shortcut)
+    b.add("act", ops.Activation("relu"))
+
+
+def window_mean(b: BlockBuilder) -> None:
+    """A global mean as one pooling window, which CNAS counts differently."""
+    window = (b.shape[1], b.shape[2])
+    b.add("pool", ops.MeanPool(window, window))
+
+
 def residual_conv(b: BlockBuilder, kernel: int, act: str) -> None:
     conv(b, b.shape[0], kernel, act=act)
     b.add("add", ops.Add(), b.last, 0)
@@ -133,7 +151,7 @@ def classifier(b: BlockBuilder, classes: int, pool: bool = True) -> None:
 BLOCK_TYPES: dict[str, Callable[..., None]] = {
     make.__name__: make
     for make in (conv, mbconv, fbnet, skip, bottleneck, residual_conv, max_pool, global_mean,
-                 classifier)
+                 classifier, basic, window_mean)
 }  # fmt: skip
 
 
@@ -153,9 +171,10 @@ class Recipe(NamedTuple):
 def make_block(recipe: Recipe) -> Block:
     if recipe.block not in BLOCK_TYPES:
         raise InputError(f"unknown block type {recipe.block!r}; there are {listing(BLOCK_TYPES)}")
-    builder = BlockBuilder(recipe.input)
+    params = dict(recipe.params)
+    builder = BlockBuilder(recipe.input, params.pop("swap", ""))
     try:
-        BLOCK_TYPES[recipe.block](builder, **dict(recipe.params))
+        BLOCK_TYPES[recipe.block](builder, **params)
     except TypeError as error:
         raise InputError(f"bad parameters for a {recipe.block} block: {error}") from error
     return builder.block()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from latency_tables.digest import digest
 from latency_tables.network.ops import Op, Shape, describe_op, read_op
+from latency_tables.network.swaps import read_swaps, swapped
 
 
 class Node(NamedTuple):
@@ -78,7 +79,8 @@ class Block:
 class BlockBuilder:
     """Collects nodes, checking shapes as it goes."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, swap: str = "") -> None:
+        self._swaps = read_swaps(swap)
         self._nodes: list[Node] = []
         self._shapes = [shape]
 
@@ -93,6 +95,7 @@ class BlockBuilder:
     def add(self, name: str, op: Op, *inputs: int) -> int:
         """Appends a node, fed by the latest tensor unless told otherwise; returns its tensor."""
         inputs = inputs or (self.last,)
+        op = swapped(op, self._shapes[inputs[0]], self._swaps)
         self._shapes.append(op.output(*(self._shapes[tensor] for tensor in inputs)))
         self._nodes.append(Node(name, op, inputs))
         return self.last

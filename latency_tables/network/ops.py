@@ -46,6 +46,15 @@ def _slide(x: Shape, span: Pair, stride: Pair, padding: Padding) -> Pair:
     return height, width
 
 
+def same_padding(x: Shape, span: Pair, stride: Pair) -> Padding:
+    """The least that gives ceil(size / stride) outputs, with any odd pixel at the far edge."""
+    down, across = (
+        max((-(-size // step) - 1) * step + extent - size, 0)
+        for size, step, extent in zip(x[1:], stride, span, strict=True)
+    )
+    return down // 2, across // 2, down - down // 2, across - across // 2
+
+
 @dataclass(frozen=True)
 class Conv(Op):
     channels: int
@@ -125,6 +134,37 @@ class Activation(Op):
 
 
 @dataclass(frozen=True)
+class Polynomial(Op):
+    """ax² + bx + c: an activation made of additions and multiplications."""
+
+    a: float
+    b: float
+    c: float
+
+    in_place = True
+
+    def elementwise_macs(self, x: Shape) -> int:
+        return 2 * prod(x)
+
+
+@dataclass(frozen=True)
+class Shortcut(Op):
+    """Keeps every `stride`-th pixel, and adds channels of zeros equally on both sides."""
+
+    channels: int
+    stride: int
+
+    def margins(self, x: Shape) -> Pair:
+        extra = self.channels - x[0]
+        return extra // 2, extra - extra // 2
+
+    def output(self, *inputs: Shape) -> Shape:
+        if self.channels < inputs[0][0]:
+            raise InputError(f"zeros cannot take {inputs[0][0]} channels down to {self.channels}")
+        return (self.channels, *_slide(inputs[0], (1, 1), (self.stride,) * 2, (0, 0, 0, 0)))
+
+
+@dataclass(frozen=True)
 class Add(Op):
     in_place = True
 
@@ -172,7 +212,8 @@ class MaxPool(Pool):
 
 @dataclass(frozen=True)
 class MeanPool(Pool):
-    pass
+    def elementwise_macs(self, x: Shape) -> int:
+        return prod(self.output(x))
 
 
 @dataclass(frozen=True)
@@ -197,7 +238,7 @@ class Shuffle(Op):
 OPS: dict[str, type[Op]] = {
     op.__name__: op
     for op in (Conv, Linear, BatchNorm, Activation, Add, Scale, GlobalMean, MaxPool, MeanPool,
-               Flatten, Shuffle)
+               Flatten, Shuffle, Polynomial, Shortcut)
 }  # fmt: skip
 
 

@@ -1,12 +1,15 @@
 """The built-in spaces: one YAML file each."""
 
-from functools import cache
+import re
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
-from latency_tables.errors import NotFoundError, excerpt, listing
+from latency_tables.errors import InputError, NotFoundError, excerpt, listing
 from latency_tables.spaces.space import Space
+from latency_tables.spaces.variants import changed
 
+MAX_NAME_CHARS = 256
 _FOLDER = Path(__file__).with_name("builtin")
 
 
@@ -15,11 +18,24 @@ def space_names() -> tuple[str, ...]:
     return tuple(sorted(path.stem for path in _FOLDER.glob("*.yaml")))
 
 
+@lru_cache(maxsize=64)
 def get_space(name: str) -> Space:
-    known = name.strip().lower()
-    if known not in space_names():
+    """A built-in space, with any rules that change it after a `+`."""
+    base, *rules = plain_name(name).split("+")
+    if base not in space_names():
         raise NotFoundError(f"unknown space {excerpt(name)}; there are {listing(space_names())}")
-    return _load(known)
+    if len(name) > MAX_NAME_CHARS:
+        raise InputError(f"a space's name, with its rules, has at most {MAX_NAME_CHARS} characters")
+    return changed(_load(base), rules) if rules else _load(base)
+
+
+def plain_name(name: str) -> str:
+    # A URL turns + into a space.
+    return "+".join(re.sub(r",\s+", ",", name).lower().replace("+", " ").split())
+
+
+def is_space(name: str) -> bool:
+    return plain_name(name).partition("+")[0] in space_names()
 
 
 def describe_spaces() -> list[dict[str, Any]]:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from latency_tables.errors import NotCoveredError, listing
 from latency_tables.network.blocks import Recipe, make_block
+from latency_tables.network.ops import Shape
 from latency_tables.spaces.choices import Encoded
 from latency_tables.spaces.space import Space
 from latency_tables.spaces.spelling import MAX_RESOLUTION
@@ -77,7 +78,9 @@ def lay_out(space: Space, share_rows: bool = True) -> Layout:
     row_of: dict[tuple[str, int], int] = {}
     slots = []
     shaping: tuple[int, ...] = ()
-    shapes = {(at,): space.input_shape(r) for at, r in enumerate(space.resolutions)}
+    shapes: dict[tuple[int, ...], Shape] = {
+        (at,): space.input_shape(r) for at, r in enumerate(space.resolutions)
+    }
     for slot in space.slots:
         variables = tuple(sorted({*shaping, *(lookup.variable for lookup in slot.lookups)}))
         rows = np.full((len(space.resolutions), *(sizes[v] for v in variables)), EMPTY, np.intp)

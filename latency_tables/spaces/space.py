@@ -21,7 +21,6 @@ from latency_tables.spaces.spelling import (
     read_resolution,
 )
 
-
 ArchLike: TypeAlias = "Arch | str | Mapping[str, Any]"
 
 
@@ -50,14 +49,18 @@ class Arch:
         """OFA's form. Unused slots hold the first option, since a supernet reads them too."""
         return {f: self._values(f) for f in self.space.choices.fields} | {"r": [self.resolution]}
 
-    def recipes(self) -> list[Recipe]:
-        shape, recipes = self.space.input_shape(self.resolution), []
+    def by_slot(self) -> dict[str, Recipe]:
+        """Its blocks, by the name of the slot that each one fills."""
+        shape, recipes = self.space.input_shape(self.resolution), {}
         for slot in self.space.slots:
             recipe = slot.recipe(self.codes, shape)
             if recipe and (block := make_block(recipe)).nodes:
-                recipes.append(recipe)
+                recipes[slot.name] = recipe
                 shape = block.output
         return recipes
+
+    def recipes(self) -> list[Recipe]:
+        return list(self.by_slot().values())
 
     def network(self) -> Network:
         return make_network(self.recipes())
@@ -163,7 +166,8 @@ class Space:
         ):
             raise InputError(f"encoded archs of {self.name} are integers, {len(sizes) + 1} a row")
         if len(encoded) and (encoded.min() < 0 or (encoded[:, :-1] >= sizes).any()):
-            row, at = np.argwhere((encoded[:, :-1] >= sizes) | (encoded < 0).any(1)[:, None])[0]
+            negative = encoded.min(axis=1, keepdims=True) < 0
+            row, at = np.argwhere((encoded[:, :-1] >= sizes) | negative)[0]
             variable = self.choices.variables[at]
             raise InputError(
                 f"encoded arch {row + 1} has a code out of range; "
@@ -190,7 +194,7 @@ class Space:
         return self.decode(self.sample_encoded(count, seed))
 
     def smallest(self) -> Arch:
-        """The first option everywhere, at the lowest resolution. Options run from light to heavy."""
+        """The first, and so the lightest, option everywhere, at the lowest resolution."""
         return self.decode(np.array([[*self.choices.sizes * 0, self.resolutions[0]]]))[0]
 
     def largest(self) -> Arch:

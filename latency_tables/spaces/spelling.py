@@ -111,7 +111,7 @@ class Speller:
                 pixels = int(suffix) if marked else self._standard
             if type(pixels) is not int or not MIN_RESOLUTION <= pixels <= MAX_RESOLUTION:
                 return None
-            return bytes(map(dict.get, self._codes, tokens, _UNKNOWN)), pixels  # type: ignore[arg-type]
+            return bytes(map(dict.get, self._codes, tokens, _UNKNOWN)), pixels
         except (KeyError, TypeError, ValueError, AttributeError):
             return None
 

@@ -1,4 +1,4 @@
-"""The `latlab` command. A command imports what it needs when it runs, so that the rest start fast."""
+"""The `latlab` command. Each command imports what it needs when it runs, to start fast."""
 
 import signal
 import sys
@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from latency_tables.errors import LatlabError
-from pfnas_client.cli import archs, lab, measuring, tables
+from pfnas_client.cli import archs, constrained, lab, measuring, searching, tables, training
 
 app = typer.Typer(
     add_completion=False,
@@ -19,9 +19,11 @@ app = typer.Typer(
 for _command in (
     measuring.build, tables.predict, measuring.bench, measuring.check, tables.fit, tables.import_,
     tables.export, archs.model, archs.count, archs.sample, lab.serve, lab.agent, lab.upload,
-    lab.devices, archs.spaces, lab.tables,
+    lab.devices, archs.spaces, lab.tables, training.train,
 ):  # fmt: skip
     app.command(_command.__name__.rstrip("_"))(_command)
+searching.search.command()(constrained.cnas)
+app.add_typer(searching.search, name="search")
 app.add_typer(lab.token, name="token")
 
 

@@ -110,8 +110,9 @@ def check(
     found = checking.judge(loaded, results, tolerance)
     text = (
         f"{table} {'holds' if found['holds'] else 'does not hold'}: mean error "
-        f"{found['mean_percent']:.1f}% on {len(nets)} nets, with {found['tolerance_percent']:g}% allowed.\n"
-        f"Nets take {found['shift_percent']:+.1f}% against the table; but for that shift the error is "
+        f"{found['mean_percent']:.1f}% on {len(nets)} nets, "
+        f"with {found['tolerance_percent']:g}% allowed.\n"
+        f"Nets take {found['shift_percent']:+.1f}% against the table; without that shift it is "
         f"{found['mean_percent_without_shift']:.1f}%."
     )
     out.emit(found, as_json, text)

@@ -44,6 +44,20 @@ Database = Annotated[
     ),
 ]
 
+Folder = Annotated[Path, typer.Option("--output", "-o", help="The folder for the results.")]
+Seed = Annotated[
+    int, typer.Option(min=0, max=2**32 - 1, help="The same seed gives the same result.")
+]
+AccuracyColumn = Annotated[str | None, typer.Option(help="In a file, if its name is unusual.")]
+Data = Annotated[
+    str | None,
+    typer.Option(metavar="DIR", help="For supernet: images, if not those it was trained on."),
+]
+TrainSteps = Annotated[
+    int, typer.Option(min=1, help="For train: batches of 64 images for each net.")
+]
+TrainOn = Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")]
+
 _SETTINGS: dict[str, tuple[type, str]] = {
     "runtime": (str, "onnxruntime (the default), tflite, torch or command."),
     "threads": (int, "1 by default."),

@@ -114,7 +114,8 @@ def _error_lines(error: dict[str, Any] | None) -> list[str]:
             for text, key in rows.items()
             if error.get(key) is not None
         ),
-        f"{error['within_5_percent']:.0f}% are within 5%; Kendall's tau is {error['kendall_tau']:.3f}.",
+        f"{error['within_5_percent']:.0f}% are within 5%; "
+        f"Kendall's tau is {error['kendall_tau']:.3f}.",
         *filter(None, [_VERDICTS.get(error["verdict"])]),
     ]
 

@@ -75,9 +75,9 @@ async def lease(request: Request, body: wire.LeaseRequest) -> Response:
         return leased and _lease_json(leased, lease_s)
 
     # Work leased to an agent that died while it waited would sit until the lease expired.
-    if await lab.signals.poll(body.target, has_work, bool, body.wait_s):
-        if not await request.is_disconnected() and (content := await run_in_threadpool(take)):
-            return Response(content, media_type="application/json")
+    found = await lab.signals.poll(body.target, has_work, bool, body.wait_s)
+    if found and not await request.is_disconnected() and (content := await run_in_threadpool(take)):
+        return Response(content, media_type="application/json")
     return Response(status_code=204)
 
 

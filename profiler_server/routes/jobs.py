@@ -48,7 +48,7 @@ def _full_view(lab: Lab, job_id: str) -> dict[str, Any]:
         return view
     if job.kind == "table":
         lab.refresh()  # another server may have stored it a moment ago
-        return view | job.result
+        return view | {"table": job.result["table"]}
     for result in job.result:
         if "measured_at" in result:
             result["age_s"] = round(time.time() - result.pop("measured_at"), 1)

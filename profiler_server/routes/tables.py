@@ -9,12 +9,12 @@ from typing import Annotated, Any
 from fastapi import Query, Request, Response
 from starlette.concurrency import run_in_threadpool
 
+from latency_tables.digest import NAME
 from latency_tables.errors import InputError, NotFoundError, excerpt, listing
 from latency_tables.formats import FORMATS, export_files, peers
 from latency_tables.spaces.catalog import get_space
 from latency_tables.table import Table
 from latency_tables.table_file import parse_table
-from latency_tables.digest import NAME
 from profiler_server import catalogue
 from profiler_server.lab import Lab
 from profiler_server.routes.plumbing import Id, lab_of, make_router, reply

@@ -1,4 +1,4 @@
-"""The SQL tables. Times are seconds since 1970 on the server's clock. A change needs a migration."""
+"""The SQL tables. Times are Unix seconds on the server's clock. A change needs a migration."""
 
 import sqlalchemy as sa
 

@@ -86,6 +86,9 @@ SINGLE_OPS = [
     chain(ops.MeanPool((2, 2), (2, 2), (0, 0, 1, 0))),
     chain(ops.GlobalMean(), ops.Flatten(), ops.Linear(5)),
     chain(ops.Shuffle(2)),
+    chain(ops.Polynomial(0.01, 0.5, 0)),
+    chain(ops.Polynomial(-0.25, 0, 1.5)),
+    chain(ops.Shortcut(13, 2)),
 ]
 
 
@@ -99,12 +102,16 @@ def test_the_lowerings_agree_on_each_op(network):
     assert_lowerings_agree(network)
 
 
-@pytest.mark.parametrize("name", space_names())
+@pytest.mark.parametrize(
+    "name", [*space_names(), "cnas-resnet+polynomial", "ofa-resnet50+polynomial"]
+)
 def test_the_lowerings_agree_on_random_nets(name):
     assert_lowerings_agree(get_space(name).at([72]).sample(1, seed=1)[0].network())
 
 
-@pytest.mark.parametrize("name", space_names())
+@pytest.mark.parametrize(
+    "name", [*space_names(), "cnas-resnet+polynomial", "ofa-resnet50+polynomial"]
+)
 def test_generated_weights_keep_activations_normal_and_int8_runs(name):
     network = get_space(name).at([64]).largest().network()
     x = images(network, 1)

@@ -55,7 +55,8 @@ def test_a_table_survives_a_file_and_another_process(table, tmp_path):
 def test_loading_a_table_imports_nothing_but_numpy(table, tmp_path):
     save_table(table, tmp_path / "t.json")
     script = (
-        "import sys, numpy.random; before = set(sys.modules); from latency_tables import load_table\n"
+        "import sys, numpy.random; before = set(sys.modules)\n"
+        "from latency_tables import load_table\n"
         "t = load_table(sys.argv[1]); t.predict(t.space.sample(1)[0]).high_ms\n"
         "print(*{m.split('.')[0] for m in set(sys.modules) - before} - sys.stdlib_module_names)"
     )

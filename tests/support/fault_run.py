@@ -69,7 +69,7 @@ class MortalAgent(Agent):
 
 
 def fault_run(database_url, postgres, jobs, agents, seed=0, pause_s=3.0, timeout_s=300):
-    """`postgres` is None for SQLite. Returns what happened, having checked that nothing was lost."""
+    """`postgres` is None for SQLite. Checks that nothing was lost, and says what happened."""
     logging.getLogger("latlab.agent").setLevel(logging.ERROR)
     rng, kills, began = random.Random(seed), Counter(), time.monotonic()
     servers = [Server(database_url) for _ in range(2 if postgres else 1)]

@@ -1,0 +1,3 @@
+"""What searches share: costs, accuracy sources and evolution. None of it knows of HTTP."""
+
+SOURCES = "ofa, ofa:PATH, a file of measured nets, supernet:PATH, train:DIR or module:function"

@@ -1,0 +1,135 @@
+"""One training run in a folder: checkpointed, resumable, and ending in exported models."""
+
+import json
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from latency_tables.disk import make_folder, require_writable, write_whole
+from latency_tables.errors import InputError
+from latency_tables.lowering.files import can_write, model_bytes
+from latency_tables.spaces.space import Arch, Space
+from pfnas_client.training import checkpoints, loop
+from pfnas_client.training.images import MEAN, STD, ImageFolder, Images
+from pfnas_client.training.supernet import Supernet
+
+_SAVE_EVERY_S = 30.0
+
+
+@dataclass(frozen=True)
+class Schedule:
+    epochs: float = 30
+    minutes: float | None = None  # in the place of epochs
+    batch: int = 128
+    seed: int = 0
+    start_from: str | None = None  # a checkpoint
+
+
+def train(
+    space: Space,
+    data: Path,
+    folder: Path,
+    arch: Arch | None = None,
+    schedule: Schedule | None = None,
+    provider: str = "cpu",
+    progress: Callable[[float, str], None] = lambda share, note: None,
+) -> dict[str, Any]:
+    """Trains `arch` or, without one, the space's supernet."""
+    schedule, device = schedule or Schedule(), loop.open_provider(provider)
+    path = folder / checkpoints.FILE_NAME
+    run = asdict(schedule) | {
+        "space": space.name,
+        "resolutions": list(space.resolutions),
+        "arch": arch and str(arch),
+    }
+    torch.manual_seed(schedule.seed)
+    net, saved = (
+        checkpoints.read_checkpoint(path, space) if path.exists() else (Supernet(space, arch), None)
+    )
+    if saved is not None and (saved.get("run"), saved.get("data")) != (run, str(data.resolve())):
+        raise InputError(
+            f"{folder} holds another run's checkpoint; repeat that command, or choose another -o"
+        )
+    if saved is None and schedule.start_from:
+        net.inherit(checkpoints.read_checkpoint(Path(schedule.start_from), space)[0])
+    images = ImageFolder(data, arch.resolution if arch else space.resolutions[-1])
+    loop.require_classes(space, images)
+    # A supernet never sees the held-out images, since searches score on them.
+    test = images.test() if arch else None
+    training = images.everything if test else images.training
+    make_folder(folder)
+    require_writable(path)
+
+    per_epoch = max(1, len(training.labels) // schedule.batch)
+    seconds = schedule.minutes and 60 * schedule.minutes
+    trainer = loop.Trainer(
+        net,
+        training,
+        device,
+        schedule.batch,
+        round(schedule.epochs * per_epoch),
+        seconds,
+        schedule.seed,
+    )
+    if saved:
+        trainer.step, trainer.spent_s = saved["step"], saved["spent_s"]
+        trainer.optimiser.load_state_dict(saved["optimiser"])
+    saved_at = time.monotonic()
+
+    def save() -> None:
+        nonlocal saved_at
+        state = {
+            "step": trainer.step,
+            "spent_s": trainer.spent_s,
+            "optimiser": trainer.optimiser.state_dict(),
+        }
+        checkpoints.write_checkpoint(
+            path, net, run=run, data=str(data.resolve()), classes=images.classes, **state
+        )
+        saved_at = time.monotonic()
+
+    def after_step(loss: float) -> None:
+        left_s = trainer.spent_s * max(0, 1 / trainer.done - 1)
+        progress(
+            trainer.done,
+            f"epoch {trainer.step / per_epoch:.1f}, loss {loss:.2f}, about {left_s:.0f} s left",
+        )
+        if time.monotonic() - saved_at > _SAVE_EVERY_S:
+            save()
+
+    try:
+        trainer.run(after_step)
+    except KeyboardInterrupt:
+        save()
+        raise
+    save()
+    result = {
+        "space": space.name,
+        "epochs": round(trainer.step / per_epoch, 2),
+        "seconds": round(trainer.spent_s, 1),
+        "scored_on": "test" if test else "held-out",
+    } | _scored(net, training, test or images.held_out, device, folder)
+    result |= {"classes": images.classes, "input": {"scale": 1 / 255, "mean": MEAN, "std": STD}}
+    write_whole(folder / "result.json", json.dumps(result, indent=1).encode())
+    return result
+
+
+def _scored(
+    net: Supernet, training: Images, scoring: Images, device: torch.device, folder: Path
+) -> dict[str, Any]:
+    """One net is exported too. A supernet is scored at both its ends."""
+    found: dict[str, Any] = {}
+    ends = {"smallest_accuracy": net.space.smallest(), "largest_accuracy": net.space.largest()}
+    for key, arch in ({"accuracy": net.only} if net.only else ends).items():
+        model = loop.calibrated(net, arch, training, device)
+        found[key] = loop.top1(model, scoring, arch.resolution, device)
+    if net.only:
+        files = [folder / f"net.{kind}" for kind in ("onnx", "tflite") if can_write(kind)]
+        for file in files:
+            write_whole(file, model_bytes(arch.network(), file.suffix[1:], weights=model.weights()))
+        found |= {"arch": str(arch), "files": list(map(str, files))} | arch.counts._asdict()
+    return found
