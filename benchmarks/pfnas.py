@@ -64,10 +64,16 @@ def scores(seeds: int, with_peer: bool) -> None:
         start = time.perf_counter()
         frontier = pfnas.search(table, predictor(), TRAINED, seed=seed)
         times.append((time.perf_counter() - start, seconds(lambda f=frontier: f.ask(37.3))))
-        runs.append([
-            [frontier.ask(b)["accuracy"], frontier.ask(b, refine=False)["accuracy"], *samples_of(frontier, b)]
-            for b in budgets
-        ])  # fmt: skip
+        runs.append(
+            [
+                [
+                    frontier.ask(b)["accuracy"],
+                    frontier.ask(b, refine=False)["accuracy"],
+                    *samples_of(frontier, b),
+                ]
+                for b in budgets
+            ]
+        )
     names, rows = (
         ("default", "controller alone", "samples meeting it %", "median sample's use %"),
         [],

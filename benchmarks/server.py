@@ -65,9 +65,13 @@ def drain(http: httpx.Client, target: str, job: str) -> int:
         ).status_code == 200:
             lease = response.json()
             outcomes = [
-                {"item": item["id"], "visit": {"samples_ms": [len(item["network"]) + item["id"] % 7 / 10]}, "cost_s": 0.01 if item["inner"] else 0.06}
+                {
+                    "item": item["id"],
+                    "visit": {"samples_ms": [len(item["network"]) + item["id"] % 7 / 10]},
+                    "cost_s": 0.01 if item["inner"] else 0.06,
+                }
                 for item in lease["items"]
-            ]  # fmt: skip
+            ]
             http.post(
                 f"/agent/leases/{lease['token']}/report", json={"outcomes": outcomes}
             ).raise_for_status()
@@ -81,20 +85,25 @@ def add_history(path: Path, target: str) -> None:
     visit = json.dumps({"samples_ms": [4.1234, 4.2345, 4.3456], "conditions": {"load": 1.0}})
     with closing(sqlite3.connect(path)) as db, db:
         db.execute(
-            f"{numbers.format(9_999)} INSERT INTO jobs (id, kind, target_id, space, status, created_at, "
-            "total_items, open_items, spent_s, request, result) "
-            "SELECT 'old' || i, 'benchmark', ?, ?, 'done', i, 100, 0, 5, '{}', '[]' FROM n", (target, SPACE.name),
-        )  # fmt: skip
+            f"{numbers.format(9_999)} INSERT INTO jobs (id, kind, target_id, space, status, "
+            "created_at, total_items, open_items, spent_s, request, result) "
+            "SELECT 'old' || i, 'benchmark', ?, ?, 'done', i, 100, 0, 5, '{}', '[]' FROM n",
+            (target, SPACE.name),
+        )
         db.execute(
-            f"{numbers.format(999_999)} INSERT INTO items (id, job_id, role, label, state, attempts) "
-            "SELECT 1000000 + i, 'old' || (i / 100), 'bench', ?, 'closed', 1 FROM n", (str(SPACE.largest()),),
-        )  # fmt: skip
+            f"{numbers.format(999_999)} "
+            "INSERT INTO items (id, job_id, role, label, state, attempts) "
+            "SELECT 1000000 + i, 'old' || (i / 100), 'bench', ?, 'closed', 1 FROM n",
+            (str(SPACE.largest()),),
+        )
         db.execute(
-            f"{numbers.format(999_999)} INSERT INTO measurements SELECT 1000000 + i, i, 0.05, 4.2, 0, NULL, ? FROM n",
+            f"{numbers.format(999_999)} INSERT INTO measurements "
+            "SELECT 1000000 + i, i, 0.05, 4.2, 0, NULL, ? FROM n",
             (visit,),
         )
         db.execute(
-            f"{numbers.format(199_999)} INSERT INTO latencies SELECT ?, 'old' || i, ?, ?, 4.2, 4.1, 4.3, 5, i FROM n",
+            f"{numbers.format(199_999)} INSERT INTO latencies "
+            "SELECT ?, 'old' || i, ?, ?, 4.2, 4.1, 4.3, 5, i FROM n",
             (target, SPACE.name, str(SPACE.largest())),
         )
 
@@ -176,10 +185,16 @@ def throughput(folder: Path) -> None:
 
         before = timings()
         add_history(folder / "lab.db", target)
-        show([
-            {"query": name.replace(table, "ID"), "ms": 1000 * before[name], "with a million": 1000 * after}
-            for name, after in timings().items()
-        ])  # fmt: skip
+        show(
+            [
+                {
+                    "query": name.replace(table, "ID"),
+                    "ms": 1000 * before[name],
+                    "with a million": 1000 * after,
+                }
+                for name, after in timings().items()
+            ]
+        )
         process = psutil.Process(server.pid)
         helpers = sum(child.memory_info().rss for child in process.children())
         show([{"server MB": process.memory_info().rss / 1e6, "its planning helper": helpers / 1e6}])

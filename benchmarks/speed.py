@@ -44,10 +44,20 @@ def loading() -> None:
         return 1000 * seconds(lambda: load(next(turns)), len(archs))
 
     ours, theirs = each(lambda a: onnx.session(Task(a.network()))), each(through_torch)
-    show([
-        {"arch to": "an onnxruntime session", "ms": ours, "ofa and torch, ms": theirs, "ratio": theirs / ours},
-        {"arch to": "a TFLite interpreter", "ms": each(lambda a: tflite.interpreter(Task(a.network())))},
-    ])  # fmt: skip
+    show(
+        [
+            {
+                "arch to": "an onnxruntime session",
+                "ms": ours,
+                "ofa and torch, ms": theirs,
+                "ratio": theirs / ours,
+            },
+            {
+                "arch to": "a TFLite interpreter",
+                "ms": each(lambda a: tflite.interpreter(Task(a.network()))),
+            },
+        ]
+    )
 
 
 def lookups(folder: Path) -> None:
@@ -61,12 +71,14 @@ def lookups(folder: Path) -> None:
     few = dicts[:2000]
     ours, theirs = np.median(
         [
-            [seconds(lambda: [table.predict(d).latency_ms for d in few], 1),
-             seconds(lambda: [reader.predict_efficiency(d) for d in few], 1)]
+            [
+                seconds(lambda: [table.predict(d).latency_ms for d in few], 1),
+                seconds(lambda: [reader.predict_efficiency(d) for d in few], 1),
+            ]
             for _ in range(15)
         ],
         axis=0,
-    ).tolist()  # fmt: skip
+    ).tolist()
     show(
         [
             {
@@ -76,18 +88,30 @@ def lookups(folder: Path) -> None:
             }
         ]
     )
-    show([
-        {"predict_many on": name, "archs a second": round(len(given) / seconds(lambda g=given: table.predict_many(g)))}
-        for name, given in (("encoded", encoded), ("dicts", dicts), ("text", texts))
-    ])  # fmt: skip
+    show(
+        [
+            {
+                "predict_many on": name,
+                "archs a second": round(
+                    len(given) / seconds(lambda g=given: table.predict_many(g))
+                ),
+            }
+            for name, given in (("encoded", encoded), ("dicts", dicts), ("text", texts))
+        ]
+    )
 
     noise = np.exp(np.random.default_rng(0).normal(0, 0.02, len(texts)))
     nets = SPACE.encode(archs)
     ms = table.predict_many(nets) * noise
-    show([
-        {"rows fitted": count, "s": seconds(lambda n=count: fit_table(SPACE, nets[:n], ms[:n]), 1)}
-        for count in (10, 1000, 10_000, 100_000)
-    ])  # fmt: skip
+    show(
+        [
+            {
+                "rows fitted": count,
+                "s": seconds(lambda n=count: fit_table(SPACE, nets[:n], ms[:n]), 1),
+            }
+            for count in (10, 1000, 10_000, 100_000)
+        ]
+    )
 
     rows = [{"arch": text, "ms": value} for text, value in zip(texts, ms.tolist(), strict=True)]
     (folder / "few.json").write_text(json.dumps(rows[:10_000]))

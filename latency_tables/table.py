@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product, repeat
+from math import hypot
 from operator import call, getitem, itemgetter
 from typing import Any
 
@@ -32,6 +33,11 @@ class Spread:
     shared_ms: Floats  # rows x factors: errors that many rows have in common
     reach: float  # how many deviations the 95% interval spans on each side
 
+    def factor(self, variance: Any) -> Floats:
+        """Between a sum and the ends of its interval, given the rows' relative variance."""
+        factor: Floats = np.e ** (self.reach * (variance + self.relative**2) ** 0.5)
+        return factor
+
     def of_rows(self, rows: list[int]) -> "Spread":
         return Spread(self.relative, self.own_ms[rows], self.shared_ms[rows], self.reach)
 
@@ -46,14 +52,8 @@ class Prediction:
         self._table, self._codes, self._resolution = table, codes, resolution
         self.latency_ms = latency_ms
 
-    def _encoded(self) -> Encoded:
-        return np.array(
-            [[*self._codes.replace(bytes([UNUSED]), b"\0"), self._resolution]], np.int16
-        )
-
     def _factor(self) -> float | None:
-        table = self._table
-        return float(table.reach(self._encoded(), self.latency_ms)[0]) if table.spread else None
+        return self._table.reach_of_one(self._codes, self._resolution, self.latency_ms)
 
     @property
     def arch(self) -> Arch:
@@ -147,13 +147,19 @@ class Table:
         factor = self.reach(encoded, totals)
         return totals / factor, totals * factor
 
-    def reach(self, encoded: Encoded, totals: Floats | float) -> Floats:
+    def reach(self, encoded: Encoded, totals: Floats) -> Floats:
         """The factor between each checked arch's total and the ends of its interval."""
         assert self.spread
         sums = np.concatenate([self._cell_spread.take(c.T, 0).sum(0) for c in self._cells(encoded)])
-        sums[:, 1:] **= 2
-        variance = sums.sum(axis=1) / totals**2 + self.spread.relative**2
-        return np.asarray(np.exp(self.spread.reach * np.sqrt(variance)))
+        return self.spread.factor((sums[:, 0] + (sums[:, 1:] ** 2).sum(axis=1)) / totals**2)
+
+    def reach_of_one(self, codes: bytes, resolution: int, total: float) -> float | None:
+        if self.spread is None:
+            return None
+        own, *shared = (
+            self._cell_spread.take(self.layout.cells_of_one(codes, resolution), 0).sum(0).tolist()
+        )
+        return float(self.spread.factor((own + hypot(*shared) ** 2) / total**2))
 
     def results(self, archs: Archs, places: Iterable[str] | None = None) -> list[dict[str, Any]]:
         """Predictions as the CLI and the server give them."""

@@ -43,7 +43,7 @@ def create_app(lab: Lab) -> FastAPI:
     )
     app.state.lab = lab
     for module in (tables, agents, jobs, status):  # routes are tried in order: /latency is first
-        app.include_router(module.router)
+        app.router.routes += module.router.routes
     app.mount("/web", StaticFiles(directory=_WEB))
 
     @app.get("/", include_in_schema=False)

@@ -2,6 +2,7 @@
 
 import logging
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -59,6 +60,7 @@ def serve(
         )
     listener, url = _listen(host, port)
     log.info("serving %s, %s", url, "without tokens" if lab.callers is None else "with tokens")
+    sys.setswitchinterval(0.001)  # so that a busy worker thread delays a lookup only briefly
     announce(url)
     _Server(lab).run([listener])
 

@@ -66,6 +66,19 @@ class _Function(nn.Module):
         self.forward = function
 
 
+class _Polynomial(nn.Module):
+    def __init__(self, op: ops.Polynomial) -> None:
+        super().__init__()
+        self._op = op
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        a, b, c = self._op.a, self._op.b, self._op.c
+        # Past this the square takes over, and one outlier would spoil its whole batch's statistics.
+        if self.training and a and b:
+            x = functional.hardtanh(x, -abs(b / a), abs(b / a))
+        return x * (a * x + b) + c if c else x * (a * x + b)
+
+
 def _module(layer: Layer, in_place: bool) -> nn.Module:
     match layer.op:
         case ops.Conv() | ops.Linear():
@@ -74,8 +87,8 @@ def _module(layer: Layer, in_place: bool) -> nn.Module:
             return nn.BatchNorm2d(layer.x[0], eps)
         case ops.Activation(kind):
             return _ACTIVATIONS[kind](in_place)
-        case ops.Polynomial(a, b, c):
-            return _Function(lambda x: x * (a * x + b) + c if c else x * (a * x + b))
+        case ops.Polynomial() as op:
+            return _Polynomial(op)
         case ops.Shortcut(_, stride) as op:
             edges = (0, 0, 0, 0, *op.margins(layer.x))
             return _Function(lambda x: functional.pad(x[:, :, ::stride, ::stride], edges))

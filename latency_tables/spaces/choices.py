@@ -9,6 +9,7 @@ from latency_tables.spaces.slots import UNUSED, Lookup, Slot, Variable
 Encoded = NDArray[np.int16]
 
 _UNUSED = np.uint8(UNUSED)
+_REMEMBERED = 4096
 
 
 class Choices:
@@ -34,6 +35,7 @@ class Choices:
                 self._opens[self._switches.index(gate.variable), : len(gate.values), at] |= (
                     gate.values
                 )
+        self._closed: dict[bytes, NDArray[np.uint8]] = {}
         self._turns = np.arange(len(self._switches))
         self._offsets = np.arange(len(variables)) * (UNUSED + 1)
         # Options with the same effect everywhere collapse into the first of them.
@@ -53,4 +55,11 @@ class Choices:
         return np.where(self.active(codes), self._canonical.take(self._offsets + codes), _UNUSED)
 
     def normal(self, codes: bytes) -> bytes:
-        return self.normalise(np.frombuffer(codes, np.uint8)[None]).tobytes()
+        """`normalise` for one arch, where NumPy's overhead would be most of the work."""
+        closed = self._closed.get(switches := bytes(map(codes.__getitem__, self._switches)))
+        row = np.frombuffer(codes, np.uint8)
+        if closed is None:
+            closed = ~self.active(row[None])[0] * _UNUSED
+            if len(self._closed) < _REMEMBERED:
+                self._closed[switches] = closed
+        return bytes((self._canonical.take(self._offsets + row) | closed).tobytes())

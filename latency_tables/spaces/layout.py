@@ -11,6 +11,7 @@ from latency_tables.errors import NotCoveredError, listing
 from latency_tables.network.blocks import Recipe, make_block
 from latency_tables.network.ops import Shape
 from latency_tables.spaces.choices import Encoded
+from latency_tables.spaces.slots import UNUSED
 from latency_tables.spaces.space import Space
 from latency_tables.spaces.spelling import MAX_RESOLUTION
 
@@ -61,6 +62,16 @@ class Layout:
         cells = codes @ self._strides
         cells += self._starts
         return cells.astype(np.intp)
+
+    def cells_of_one(self, codes: bytes, resolution: int) -> NDArray[np.intp]:
+        """The same for a single arch, in fewer steps."""
+        row = codes.replace(bytes([UNUSED]), b"\0") + bytes(
+            [self.space.resolutions.index(resolution)]
+        )
+        cells: NDArray[np.intp] = (
+            np.frombuffer(row, np.uint8) @ self._strides + self._starts
+        ).astype(np.intp)
+        return cells
 
     def rows_of(self, encoded: Encoded) -> NDArray[np.intp]:
         """For checked archs, each slot's row, or EMPTY."""

@@ -68,6 +68,7 @@ def cnas(
     from pfnas_client.cnas.rules import read_rules
     from pfnas_client.search.accuracy import SourceOptions
 
+    out.reserve_stdout()
     family = get_space("+".join([space, *(read_rules(rules) if rules else [])]))
     if len(table or []) != len(max_latency or []):
         raise InputError("give one --max-latency for each --table, in the same order")
@@ -101,9 +102,7 @@ def cnas(
         write_whole(output / f"winner-{place}.json", json.dumps(result["subnet"]).encode())
     plot_front(outcome, results, output / "front.png")
     failed = sum("error" in each for each in outcome.evaluations)
-    out.say(
-        f"Wrote {output}: {len(outcome.evaluations)} nets of {family.name} evaluated, {failed} failed."
-    )
+    out.say(f"Wrote {output}: {len(outcome.evaluations)} nets of {family.name}, {failed} failed.")
     columns = [
         "accuracy",
         "params",

@@ -23,12 +23,17 @@ def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+def reserve_stdout() -> None:
+    """Before running users' code: what it prints must not end up in the results."""
+    sys.stdout = sys.stderr
+
+
 def emit(document: Any, as_json: bool, text: str) -> None:
-    print(json.dumps(document) if as_json else text, flush=True)
+    print(json.dumps(document) if as_json else text, file=sys.__stdout__, flush=True)
 
 
 def emit_rows(rows: list[dict[str, Any]], columns: Sequence[str], as_json: bool) -> None:
-    print(json.dumps(rows) if as_json else aligned(rows, columns))
+    emit(rows, as_json, "" if as_json else aligned(rows, columns))
 
 
 def aligned(rows: list[dict[str, Any]], columns: Sequence[str]) -> str:

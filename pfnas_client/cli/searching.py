@@ -31,9 +31,7 @@ Measure = Callable[..., list[dict[str, Any]]]
 def pfnas(
     table: Annotated[
         str,
-        typer.Argument(
-            help="A table's file or id; or a space, for --device's table or where no table is needed."
-        ),
+        typer.Argument(help="A table's file or id; or a space, for --device's table or for none."),
     ],
     output: o.Folder,
     settings: dict[str, Any],
@@ -78,6 +76,7 @@ def pfnas(
     from pfnas_client.search.accuracy import SourceOptions, open_accuracy
     from pfnas_client.search.costs import Cost
 
+    out.reserve_stdout()
     own_timings = bool(triplets or measure_samples)
     if (own_timings and budget_in != "latency") or (triplets and measure_samples):
         raise InputError("--triplets and --measure-samples each go alone, with a latency budget")
@@ -139,6 +138,7 @@ def ask(
     """Get nets for new budgets from a finished search."""
     from pfnas_client.pfnas import load_frontier
 
+    out.reserve_stdout()
     frontier, wanted = load_frontier(folder, accuracy), _read_budgets(budgets)
     cost, on_device = frontier.cost, verify or bool(device or settings)
     cost.require_reachable(wanted)

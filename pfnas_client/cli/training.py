@@ -60,5 +60,6 @@ def train(
     out.emit(
         result,
         as_json,
-        f"Wrote {output}: after {result['epochs']:g} epochs, {scores} on the {result['scored_on']} images",
+        f"Wrote {output}: after {result['epochs']:g} epochs, "
+        f"{scores} on the {result['scored_on']} images",
     )

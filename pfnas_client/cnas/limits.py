@@ -37,7 +37,7 @@ class Limits:
         weights: Mapping[str, float] | None = None,
     ) -> None:
         self.space = space
-        # The authors weigh millions by 1, 1/40 and 1. Any other figure counts as a share of its limit.
+        # The authors weigh millions by 1, 1/40 and 1. The rest count as shares of their limits.
         chosen = {"params": 1.0, "macs": 1 / 40, "activations": 1.0, "memory": 1.0, "latency": 1.0}
         for name, weight in (weights or {}).items():
             if name not in chosen or not 0 <= weight < np.inf:

@@ -40,7 +40,7 @@ class Outcome:
         return nets, np.array([each["accuracy"] for each in good])
 
     def top(self, count: int) -> list[dict[str, Any]]:
-        """Feasible nets only: the front of accuracy against Φ, most accurate first, then the next."""
+        """Feasible nets only: front by front of accuracy against Φ, the most accurate first."""
         limits, (nets, accuracy) = self.limits, self.scored()
         fits = limits.feasible(nets)
         if not fits.any():

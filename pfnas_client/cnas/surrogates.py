@@ -36,7 +36,9 @@ SURROGATES: dict[str, Callable[[Floats, Floats], Predict]] = {
     "rbf": _rbf,
     "trees": _learner(lambda: ExtraTreesRegressor(30, max_features=0.3, random_state=0)),
     "mlp": _learner(
-        lambda: MLPRegressor(hidden_layer_sizes=(32,), solver="lbfgs", alpha=0.3, max_iter=60, random_state=0)
+        lambda: MLPRegressor(
+            hidden_layer_sizes=(32,), solver="lbfgs", alpha=0.3, max_iter=60, random_state=0
+        )
     ),
 }
 

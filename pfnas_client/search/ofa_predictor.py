@@ -1,4 +1,4 @@
-"""Once-for-All's published accuracy predictor. Its scores rank nets; they are not ImageNet top-1."""
+"""Once-for-All's published accuracy predictor. Its scores are not ImageNet top-1."""
 
 import hashlib
 from pathlib import Path

@@ -104,7 +104,7 @@ class ImageFolder:
         side = self._side
         if len(files) * side * side * 3 > MAX_BYTES:
             raise InputError(
-                f"{len(files):,} images at {side} px are over the limit of {MAX_BYTES // 2**30} GB; "
+                f"{len(files):,} images at {side} px take over {MAX_BYTES // 2**30} GB; "
                 "use fewer, or a lower resolution"
             )
         pixels = np.empty((len(files), side, side, 3), np.uint8)

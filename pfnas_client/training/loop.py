@@ -20,6 +20,7 @@ _RATE_PER_IMAGE, _WARM_UP, _DECAY = 0.0016, 0.1, 5e-4
 _LARGEST_ONLY, _ALL_ELASTIC = 0.2, 0.5  # shares of a supernet's training
 _SHRINK_FIRST = ("ks", "d", "e")
 _CALIBRATION_IMAGES = 1024
+_MAX_OVERFLOWS = 20  # in a row
 
 
 def open_provider(provider: str) -> torch.device:
@@ -42,7 +43,7 @@ def require_classes(space: Space, folder: ImageFolder) -> None:
 
 
 def shrunk(space: Space, done: float, rng: np.random.Generator) -> Arch:
-    """Progressive shrinking: the largest net first, then kernels, depths and widths vary in turn."""
+    """Progressive shrinking: the largest net first; then kernels, depths and widths vary."""
     fields = sorted(space.choices.fields, key=lambda f: (*_SHRINK_FIRST, f).index(f))
     starts = np.linspace(_LARGEST_ONLY, _ALL_ELASTIC, len(fields))
     net = space.sample_encoded(1, rng)
@@ -55,7 +56,7 @@ def shrunk(space: Space, done: float, rng: np.random.Generator) -> Arch:
 
 @dataclass
 class Trainer:
-    """It ends after `steps` or after `seconds`, whichever is set. The rate follows the share done."""
+    """It ends after `seconds` if set, or else `steps`. The rate follows the share done."""
 
     net: Supernet
     images: Images
@@ -89,11 +90,13 @@ class Trainer:
 
     def run(self, after_step: Callable[[float], None] = lambda loss: None) -> None:
         batches, rng = self._batches(), np.random.default_rng([self.seed, self.step])
+        overflows = 0
+        rate = _RATE_PER_IMAGE * min(self.batch, 256) * (0.3 if self.net.is_polynomial else 1)
         while (done := self.done) < 1:
             began, batch = time.monotonic(), next(batches)
             for group in self.optimiser.param_groups:
                 shape = min(0.05 + done / _WARM_UP, (1 - done) / (1 - _WARM_UP))
-                group["lr"] = _RATE_PER_IMAGE * min(self.batch, 256) * shape
+                group["lr"] = rate * shape
             arch = self.net.only or shrunk(self.net.space, done, rng)
             x = batch.inputs(arch.resolution, self.device)
             with _quick_arithmetic(self.device):
@@ -103,15 +106,15 @@ class Trainer:
             )
             self.optimiser.zero_grad()
             loss.backward()
-            torch.nn.utils.clip_grad_norm_(self._trained, 2.0, foreach=True)
-            self.optimiser.step()
-            if not np.isfinite(value := loss.item()):
-                raise MeasurementError(
-                    f"training diverged at step {self.step}: the loss is {value}"
-                )
+            # One wild image can overflow a polynomial net. Such a batch is passed over.
+            if torch.nn.utils.clip_grad_norm_(self._trained, 2.0, foreach=True).isfinite():
+                self.optimiser.step()
+                overflows = 0
+            elif (overflows := overflows + 1) > _MAX_OVERFLOWS:
+                raise MeasurementError(f"training diverged at step {self.step}")
             self.step += 1
             self.spent_s += time.monotonic() - began
-            after_step(value)
+            after_step(loss.item())
 
     def _batches(self) -> Iterator[Images]:
         rng = torch.Generator().manual_seed(self.seed + self.step)

@@ -1,4 +1,4 @@
-"""Weights that every arch of a space shares: each takes the first channels and a kernel's middle."""
+"""Weights that a space's archs share: each takes the first channels and a kernel's middle."""
 
 from collections.abc import Iterator, Mapping
 from itertools import product
@@ -16,6 +16,8 @@ from latency_tables.network.ops import Shape
 from latency_tables.spaces.layout import lay_out
 from latency_tables.spaces.space import Arch, Space
 
+# How much of a polynomial's output starts out quadratic. Outliers compound with depth.
+_CURVATURE, _CURVATURE_IN_ALL = 0.25, 2.0
 _STATISTICS = ("running_mean", "running_var")
 
 
@@ -24,6 +26,17 @@ def _tensors(block: Block) -> Iterator[tuple[str, Shape]]:
         statistics = dict.fromkeys(_STATISTICS, x[:1]) if isinstance(node.op, ops.BatchNorm) else {}
         for part, shape in (node.op.weights(x) | statistics).items():
             yield f"{node.name}.{part}", shape
+
+
+def _polynomial_gains(block: Block) -> Iterator[tuple[str, float]]:
+    """0.01x² + 0.5x is all but a line near 1, so its inputs start wide enough to feel the curve.
+
+    Only where a convolution and its batch norm follow, since they undo the scale.
+    """
+    for norm, act, conv in zip(block.nodes, block.nodes[1:], block.nodes[2:], strict=False):
+        follows = isinstance(norm.op, ops.BatchNorm) and isinstance(conv.op, ops.Conv)
+        if follows and isinstance(act.op, ops.Polynomial) and act.op.a:
+            yield f"{norm.name}.weight", abs(act.op.b / act.op.a)
 
 
 class Supernet:
@@ -48,6 +61,14 @@ class Supernet:
                     map(max, shape, shapes.get(f"{slot}.{name}", shape))
                 )
         self.tensors = {name: _initial(name, shape) for name, shape in shapes.items()}
+        gains = {
+            f"{slot}.{name}": gain
+            for slot, recipe in placed
+            for name, gain in _polynomial_gains(make_block(recipe))
+        }
+        for name, gain in gains.items():
+            self.tensors[name].fill_(max(1, gain * min(_CURVATURE, _CURVATURE_IN_ALL / len(gains))))
+        self.is_polynomial = bool(gains)
         self._skeleton: tuple[Arch, TorchNetwork] | None = None
 
     def to(self, device: torch.device) -> "Supernet":
@@ -95,7 +116,7 @@ class Supernet:
             taken += 1
         if taken < len(self.tensors) - 2:
             raise InputError(
-                f"the checkpoint lacks some of these layers: it is of {other.only or other.space.name}"
+                f"the checkpoint lacks layers: it is of {other.only or other.space.name}"
             )
         if not self.only:
             self.tensors |= {

@@ -1,5 +1,6 @@
 """What all routes share: strict reading of requests, and quick JSON replies."""
 
+import inspect
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Annotated, Any
 
@@ -40,10 +41,18 @@ class _Request(Request):
 class _Route(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Any]:
         handle: Callable[[Request], Awaitable[Response]] = super().get_route_handler()
+        if (
+            inspect.iscoroutinefunction(self.endpoint)
+            and len(inspect.signature(self.endpoint).parameters) == 1
+        ):
+            handle = self.endpoint  # it takes only the request, so there is nothing to resolve
         declared = (self.openapi_extra or {}).get("parameters", [])
         known = {*_query_names(self.dependant), *(parameter["name"] for parameter in declared)}
 
         async def strictly(request: Request) -> Response:
+            # An arch has 45 escaped separators, and Python decodes each on its own.
+            query = request.scope["query_string"].replace(b"%2C", b",").replace(b"%3A", b":")
+            request.scope["query_string"] = query.replace(b"%40", b"@")
             request = _Request(request.scope, request.receive)
             # A misspelt `threads=4` must not be answered for some other target.
             for name in request.query_params.keys() - known:

@@ -90,9 +90,12 @@ def test_every_method_meets_its_budgets_and_repeats_with_its_seed(
 def test_it_searches_any_space_under_any_kind_of_budget(name, kind):
     space = get_space(name)
     found = pfnas.search(
-        exact_table(space) if kind == "latency" else space, lambda arch: space.parse(arch).counts.params,
-        budget_in=kind, samples=200, steps=12,
-    )  # fmt: skip
+        exact_table(space) if kind == "latency" else space,
+        lambda arch: space.parse(arch).counts.params,
+        budget_in=kind,
+        samples=200,
+        steps=12,
+    )
     assert len(found.results()) == 5
     for budget, result in zip(found.budgets, found.results(), strict=True):
         spent = {"macs": result["macs"] / 1e6, "memory": result["peak_activations"] * 4e-6}
@@ -192,8 +195,13 @@ def test_the_command_writes_its_results_and_answers_later_budgets(table, tmp_pat
     results = latlab_json(*command, "--budgets", "20,12")
     assert [result["budget_ms"] for result in results] == [20, 12]
     assert {path.name for path in (tmp_path / "out").iterdir()} == {
-        "results.json", "controller.npz", "frontier.png", "histograms.png", "winner-12.json", "winner-20.json",
-    }  # fmt: skip
+        "results.json",
+        "controller.npz",
+        "frontier.png",
+        "histograms.png",
+        "winner-12.json",
+        "winner-20.json",
+    }
     assert table(json.loads((tmp_path / "out/winner-12.json").read_text())) == pytest.approx(
         results[1]["latency_ms"]
     )
@@ -206,20 +214,49 @@ def test_triplets_come_from_the_authors_format_or_from_the_device(tmp_path, monk
     monkeypatch.chdir(tmp_path)
     archs = get_space("ofa-mbv3-w1.2").at([224]).sample(200, seed=0)
     rows = [
-        {"arch": str(arch).removesuffix("@224"),
-         "w1.2": {"top1_acc": toy_accuracy(arch.to_dict()) / 20, "mobile_latency": ms / 1000, "cpu_latency": 1}}
+        {
+            "arch": str(arch).removesuffix("@224"),
+            "w1.2": {
+                "top1_acc": toy_accuracy(arch.to_dict()) / 20,
+                "mobile_latency": ms / 1000,
+                "cpu_latency": 1,
+            },
+        }
         for arch, ms in zip(archs, simulated.truth(archs), strict=True)
-    ]  # fmt: skip
+    ]
     (tmp_path / "architectures.json").write_text(json.dumps(rows))
     (result,) = latlab_json(
-        "search", "pfnas", "ofa-mbv3-w1.2", "--triplets", "architectures.json", "--latency-column",
-        "mobile_latency", "--budgets", 30, "--steps", 12, "-o", "a",
-    )  # fmt: skip
+        "search",
+        "pfnas",
+        "ofa-mbv3-w1.2",
+        "--triplets",
+        "architectures.json",
+        "--latency-column",
+        "mobile_latency",
+        "--budgets",
+        30,
+        "--steps",
+        12,
+        "-o",
+        "a",
+    )
     assert 24 < simulated.truth([archs[0].space.parse(result["arch"])])[0] <= 30
 
     (tmp_path / "mine.py").write_text("def score(arch):\n    return -arch['ops'].count('skip')\n")
     (result,) = latlab_json(
-        "search", "pfnas", "fbnet-cifar100", "--accuracy", "mine:score", "--measure-samples", "--samples", 30,
-        "--budgets", 500, "--steps", 12, "-o", "b",
-    )  # fmt: skip
+        "search",
+        "pfnas",
+        "fbnet-cifar100",
+        "--accuracy",
+        "mine:score",
+        "--measure-samples",
+        "--samples",
+        30,
+        "--budgets",
+        500,
+        "--steps",
+        12,
+        "-o",
+        "b",
+    )
     assert result["source"] == "measured" and result["accuracy"] == 0
