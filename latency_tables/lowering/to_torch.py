@@ -73,9 +73,10 @@ class _Polynomial(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         a, b, c = self._op.a, self._op.b, self._op.c
-        # Past this the square takes over, and one outlier would spoil its whole batch's statistics.
+        # An outlier is squared again in every layer, and would spoil its whole batch's statistics.
+        # The limit is far out, or the net would learn to lean on it.
         if self.training and a and b:
-            x = functional.hardtanh(x, -abs(b / a), abs(b / a))
+            x = functional.hardtanh(x, -4 * abs(b / a), 4 * abs(b / a))
         return x * (a * x + b) + c if c else x * (a * x + b)
 
 
