@@ -58,6 +58,12 @@ class Agent:
         """Takes no more work. Closing the measurer as well abandons the item in hand."""
         self._stopping.set()
 
+    def leave(self) -> None:
+        """Tells the server, if it is there, not to count on this agent."""
+        if self._registered:
+            with suppress(httpx.TransportError):
+                self._http.delete(f"/agent/targets/{self._registered}", timeout=3)
+
     def _take_turn(self, job: str | None) -> None:
         target = self.register().id
         request = wire.LeaseRequest(target=target, job=job, max_items=self._batch, wait_s=_POLL_S)

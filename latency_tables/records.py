@@ -21,6 +21,7 @@ from latency_tables.table import Floats
 
 MAX_FILE_BYTES = 256 * 2**20
 _TITLE_LINES = 30
+_COMMENT = re.compile(r"#+(\s|$)")  # not an id such as #1, nor a spreadsheet's #N/A
 _ARCH_NAMES = ("arch", "architecture", "subnet", "sub-network", "net", "network", "config")
 _MS_PER_UNIT = {"s": 1e3, "ms": 1.0, "us": 1e-3, "µs": 1e-3, "ns": 1e-6}
 
@@ -160,7 +161,7 @@ def _from_lines(text: str, space: Space) -> list[Row]:
             if set(space.choices.fields) <= set(map(_name, cells)):
                 return _table(lines, at + 1, separator, cells)
             holders = [column for column, cell in enumerate(cells) if resembles_arch(cell)]
-            if holders and len(cells) > 1 and not lines[at].startswith("#"):
+            if holders and len(cells) > 1 and not _COMMENT.match(lines[at]):
                 names: list[str] = [] if above is None else split(lines[above], separator)
                 names = names if len(names) > 1 else [""] * len(cells)
                 if not set(_ARCH_NAMES) & set(map(_name, names)) and holders[0] < len(names):
@@ -168,7 +169,7 @@ def _from_lines(text: str, space: Space) -> list[Row]:
                 return _table(lines, at, separator, names)
             if len(cells) > 1 and "arch" in map(_name, cells):
                 return _table(lines, at + 1, separator, cells)
-        if resembles_arch(lines[at].strip().strip('"')) and not lines[at].startswith("#"):
+        if resembles_arch(lines[at].strip().strip('"')) and not _COMMENT.match(lines[at]):
             return list(_one_a_line(lines, at))
         above = at
     return []
@@ -180,7 +181,7 @@ def _one_a_line(lines: list[str], start: int) -> Iterator[Row]:
         if line.startswith('"'):  # a spreadsheet's single column
             line = line.strip('"').replace('""', '"')
         try:
-            if line and not line.startswith("#"):
+            if line and not _COMMENT.match(line):
                 yield f"line {number}", _fields(read_literal(line) if line[0] == "{" else line)
         except InputError as error:
             raise InputError(f"line {number}: {error}") from None
@@ -200,7 +201,7 @@ def _table(lines: list[str], start: int, separator: str, header: list[str]) -> l
                 f"{place} has {len(cells)} cells under {len(names)} columns; "
                 f"put quotes around a cell that holds {separator!r}"
             )
-        if any(map(str.strip, cells)) and cells != header and not cells[0].startswith("#"):
+        if any(map(str.strip, cells)) and cells != header and not _COMMENT.match(cells[0]):
             rows.append((place, dict(zip(names, cells, strict=False))))
     return rows
 

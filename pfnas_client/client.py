@@ -21,7 +21,7 @@ from latency_tables.errors import (
 )
 from latency_tables.spaces.space import Arch, ArchLike
 from latency_tables.table import Table
-from latency_tables.table_file import parse_table, table_bytes
+from latency_tables.table_file import load_table, parse_table, table_bytes
 
 Json = dict[str, Any]
 Target = str | Mapping[str, Any] | None  # an id, or settings such as {"threads": 4}
@@ -72,7 +72,8 @@ class Client:
             ]
         )
 
-    def upload(self, table: Table, device: str | None = None) -> Json:
+    def upload(self, table: Table | str | os.PathLike[str], device: str | None = None) -> Json:
+        table = table if isinstance(table, Table) else load_table(table)
         return dict(self._call("PUT", "/tables", table_bytes(table), device=device).json())
 
     def latency(
@@ -124,6 +125,8 @@ class Client:
         progress: Progress | None = None,
     ) -> Table:
         """If interrupted, the job stays on the server, and the same call joins it again."""
+        if seconds is not None and not 0 < seconds < np.inf:
+            raise InputError(f"a build takes a positive number of seconds, not {seconds}")
         sizes = None if resolutions is None else list(resolutions)
         body = {"space": space, "resolutions": sizes, "seconds": seconds}
         job = self._post("/tables", body | self._on(device, target))

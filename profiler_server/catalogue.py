@@ -22,7 +22,13 @@ _TABLES_IN_MEMORY = 16
 
 
 def store(db: sa.Connection, table: Table, device: str | None, now: float) -> Summary:
-    """`device` files a table under that name. By default it is the one it was measured on."""
+    """Under another `device` than the one it was measured on, it is stored as a copy."""
+    if device and device != table.summary()["device"]:
+        moved = {
+            "id": digest([table.id, device]),
+            "target": table.target and table.target | {"device": device},
+        }
+        table = parse_table(json.dumps(table.document | moved))
     content = table_bytes(table)
     stored = db.scalar(sa.select(tables.c.content).where(tables.c.id == table.id))
     if stored is not None and json.loads(stored) != table.document:
@@ -71,10 +77,15 @@ class Catalogue:
             current = [s for s in fitting if self._is_current(s)]
             fitting = current if current or wanted is None else fitting
         if not fitting:
-            others = " Name a target or a table to use one" if named else " POST /tables builds one"
+            if table_id:
+                raise NotFoundError(f"table {table_id} is not that: it is of {_choices(pool)}")
+            if named and wanted is None:
+                raise NotFoundError(
+                    "no table is for the target that the device's agent now runs. Build one, or "
+                    f"name one of these targets: {_choices(named)}"
+                )
             raise NotFoundError(
-                f"no table fits this query, for the target that the device's agent now runs. "
-                f"There are: {_choices(named or pool)}.{others}"
+                f"no table fits; POST /tables builds one. There are: {_choices(pool)}"
             )
         if (
             len({(s["device"], s["space"]) for s in fitting}) > 1
@@ -88,11 +99,9 @@ class Catalogue:
         )
 
     def _is_current(self, summary: Summary) -> bool:
-        """A table filed under another device's name has no agent to agree with."""
-        measured_on = summary["target"] and summary["target"].get("device")
-        if measured_on is None or measured_on != summary["device"]:
-            return True
-        return bool(self._current.get(measured_on, summary["target_id"]) == summary["target_id"])
+        """A table with no target, or of a device with no agent, has nothing to disagree with."""
+        target_id = summary["target_id"]
+        return target_id is None or self._current.get(summary["device"], target_id) == target_id
 
 
 class Shelf:

@@ -26,6 +26,10 @@ def mark_seen(db: sa.Connection, target_id: str, now: float, **more: str | None)
     db.execute(sa.update(targets).where(targets.c.id == target_id).values(seen_at=now, **more))
 
 
+def mark_gone(db: sa.Connection, target_id: str, now: float) -> None:
+    mark_seen(db, target_id, now - ONLINE_S)
+
+
 def find(db: sa.Connection, target_id: str) -> Known:
     found = db.execute(sa.select(targets).where(targets.c.id == target_id)).first()
     if found is None:

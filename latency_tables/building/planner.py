@@ -69,7 +69,7 @@ class Planner:
                 work += _shuffled(self._blocks(0, rows), rng)
             if work:
                 return Round(work, budget_s)
-        budget_s -= evidence.overhead_s
+        budget_s = max(budget_s - evidence.overhead_s, budget_s / 2)
         return Round(self._net_round(evidence, budget_s, net_s, rng), budget_s)
 
     def _net_round(

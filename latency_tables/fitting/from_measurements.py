@@ -41,7 +41,7 @@ def fit_table(
             f"measure {MIN_NETS - distinct} more, chosen at random"
         )
     wanted = space.at(resolutions or measured)
-    _require_span(measured, wanted.resolutions)
+    _require_span(measured, wanted.resolutions, distinct)
     traits = Traits(lay_out(space.at({*measured, *wanted.resolutions})))
     visits = Visits(traits.usage(nets), ms, np.ones(len(ms)), np.zeros(len(ms), np.intp))
     drifts = not is_sorted(ms)
@@ -77,9 +77,11 @@ def fit_table(
     )
 
 
-def _require_span(measured: list[int], wanted: Sequence[int]) -> None:
+def _require_span(measured: list[int], wanted: Sequence[int], nets: int) -> None:
+    """A few random nets miss the ends of their range by chance. Many never do."""
     low, high = measured[0], measured[-1]
-    if beyond := [r for r in wanted if not low - (high - low) <= r <= high + (high - low)]:
+    margin = (high - low) * MIN_NETS / nets
+    if beyond := [r for r in wanted if not low - margin <= r <= high + margin]:
         raise InputError(
             f"resolutions {listing(beyond)} are too far from those measured ({listing(measured)}); "
             f"measure a few nets at {listing(sorted({beyond[0], beyond[-1]}))} too"

@@ -171,7 +171,9 @@ def _read(name: str, text: str) -> dict[str, float]:
                         raise InputError(f"{place}: {path[0]} appears twice, with different means")
                 path[1] = None
             elif isinstance(event, yaml.NodeEvent):
-                raise InputError(f"{place}: expected `<block>: {{mean: <ms>}}`")
+                raise InputError(
+                    f"{place}: expected `<block>: {{mean: <ms>}}`, as in {listing(DIALECTS)}"
+                )
     except yaml.YAMLError as error:
         raise InputError(f"{name} is not valid YAML: {error}") from None
     for key in lines.keys() - means.keys():

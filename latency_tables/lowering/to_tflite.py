@@ -120,9 +120,11 @@ class _Writer:
                     (1, stride, stride, 1),
                     ((0, 0), (0, 0), (0, 0), op.margins(layer.x)),
                 ]
-                *window, pads = (self._ints(f"{name}.{at}", v) for at, v in enumerate(lists))
+                *bounds_and_steps, pads = (
+                    self._ints(f"{name}.{at}", v) for at, v in enumerate(lists)
+                )
                 kept = self._like(x, f"{name}.kept", self.dims((layer.x[0], *layer.y[1:])))
-                self._op("STRIDED_SLICE", [x, *window], kept, "StridedSliceOptions")
+                self._op("STRIDED_SLICE", [x, *bounds_and_steps], kept, "StridedSliceOptions")
                 return self._op("PAD", [kept, pads], out)
             case ops.Add():
                 return self._op("ADD", inputs, out, "AddOptions", **fuse)

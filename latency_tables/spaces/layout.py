@@ -50,7 +50,7 @@ class Layout:
     def uncovered(self, resolution: int) -> NotCoveredError:
         return NotCoveredError(
             f"resolution {resolution} is not in this table, which covers "
-            f"{listing(self.space.resolutions)}; measure it with --resolutions {resolution}"
+            f"{listing(self.space.resolutions)}; build or fit one with --resolutions {resolution}"
         )
 
     def cells_of(self, encoded: Encoded) -> NDArray[np.intp]:

@@ -24,6 +24,8 @@ def changed(space: Space, rules: list[str]) -> Space:
         old, _, new = rule.partition("=")
         if found := re.fullmatch(r"classes=([1-9]\d{0,4})", rule):
             classes = int(found[1])
+        elif old == "classes":
+            raise InputError(f"{excerpt(rule)}: the classes are a number from 1 to 99,999")
         elif new:
             replaced[old] = new
         elif old.startswith("no-") and old[3:] in swaps.NAMES:

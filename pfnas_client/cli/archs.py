@@ -71,6 +71,8 @@ def model(
 
     if precision not in ("fp32", "fp16", "int8"):
         raise InputError(f"unknown precision {precision!r}; there are fp32, fp16, int8")
+    if precision == "fp16" and output.suffix.lower() == ".tflite":
+        raise InputError("a TFLite delegate computes in fp16 from the fp32 file; write that one")
     parsed = get_space(space).parse(arch)
     content = model_bytes(parsed.network(), output.suffix[1:].lower(), batch, precision)
     write_whole(output, content)

@@ -69,9 +69,7 @@ def settings_like(
         return given
     settings = {name: target[name] for name in SELECTING if target[name] is not None}
     runtime, backend = target["runtime"], target["backend"]
-    if given.get("runtime", runtime) != runtime:
-        return given
-    if remote:
+    if remote or given.get("runtime", runtime) != runtime:
         return settings | given
     if "android" in target["details"] and "adb" not in given:
         raise InputError(f"this table is of a {target['hardware']}: add --adb, or --server")

@@ -1,6 +1,5 @@
 """The command `search cnas`."""
 
-import json
 import re
 from decimal import Decimal
 from pathlib import Path
@@ -62,7 +61,6 @@ def cnas(
     After an interruption, or with more --evaluations, the same command carries on.
     """
     from latency_tables import get_space
-    from latency_tables.disk import make_folder, write_whole
     from pfnas_client import cnas as library
     from pfnas_client.cnas.plot import plot_front
     from pfnas_client.cnas.rules import read_rules
@@ -89,7 +87,7 @@ def cnas(
         zip(tables, max_latency or [], strict=True),
         _read_weights(weights),
     )
-    make_folder(output)
+    out.claim_folder(output, "evaluations.json")
     with out.progress_bar("Searching") as show:
         outcome = library.search(
             limits, accuracy, evaluations=evaluations, method=method, seed=seed, ray_address=ray,
@@ -97,9 +95,7 @@ def cnas(
             options=SourceOptions(accuracy_column, data, train_steps, train_on),
         )  # fmt: skip
     results = outcome.top(top)
-    write_whole(output / "results.json", json.dumps(results, indent=1).encode())
-    for place, result in enumerate(results, 1):
-        write_whole(output / f"winner-{place}.json", json.dumps(result["subnet"]).encode())
+    out.write_winners(output, dict(enumerate(results, 1)), results)
     plot_front(outcome, results, output / "front.png")
     failed = sum("error" in each for each in outcome.evaluations)
     out.say(f"Wrote {output}: {len(outcome.evaluations)} nets of {family.name}, {failed} failed.")

@@ -74,7 +74,10 @@ def agent(
             as_json,
             out.describe_target(target.model_dump()),
         )
-        worker.run()
+        try:
+            worker.run()
+        finally:
+            worker.leave()
 
 
 def upload(

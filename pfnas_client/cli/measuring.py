@@ -100,14 +100,33 @@ def check(
         settings_like(loaded.target, settings, bool(server)),
         checking.nets_to_check(loaded),
     )
+    jobs: list[dict[str, Any]] = []
     with (
         open_device(server, device, settings) as (client, on),
         out.job_progress("Measuring") as show,
     ):
+
+        def watch(job: dict[str, Any]) -> None:
+            jobs.append(job)
+            show(job)
+
         results = client.benchmark(
-            loaded.space.name, nets, visits=checking.VISITS, fresh=True, progress=show, **on
+            loaded.space.name, nets, visits=checking.VISITS, fresh=True, progress=watch, **on
         )
-    found = checking.judge(loaded, results, tolerance)
+        known = {
+            i: t
+            for d in client.devices()
+            for i, t in [(d["target_id"], d["target"]), *d["other_targets"].items()]
+        }
+    now, then = known[jobs[0]["target"]] if jobs else {}, loaded.target or {}
+    changed = {
+        key: [then[key], now[key]]
+        for key in then
+        if key != "device" and now.get(key, then[key]) != then[key]
+    }
+    for key, (old, new) in changed.items():
+        out.say(f"This is not the table's target: {key} is {new}, and was {old}.")
+    found = checking.judge(loaded, results, tolerance) | {"changed": changed}
     text = (
         f"{table} {'holds' if found['holds'] else 'does not hold'}: mean error "
         f"{found['mean_percent']:.1f}% on {len(nets)} nets, "

@@ -128,6 +128,8 @@ def read_archs(
 
     if not archs and not file:
         raise InputError(f"give an arch or --file; `latlab sample {space.name}` prints some")
+    for name in (arch for arch in archs or [] if len(arch) < 200 and Path(arch).is_file()):
+        raise InputError(f"{name} is a file: pass it with --file")
     places = [f"arch {at}" for at, _ in enumerate(archs or [], 1)]
     nets = space.encode(archs or [], places)
     if file is None:

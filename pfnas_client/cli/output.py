@@ -8,13 +8,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from latency_tables.errors import InputError
+
 if TYPE_CHECKING:
     from latency_tables.table import Table
 
 _LINE_EVERY_S = 5.0
 _VERDICTS = {
-    "poor": "This table is poor: a sum of blocks does not describe these timings. "
-    "Measure the nets you care about with `latlab bench`.",
+    "poor": "This table is poor. If more timings from an idle device do not help, no sum of blocks "
+    "describes it: measure the nets you care about with `latlab bench`.",
     "noisy": "The device was too noisy to judge this table. Quieten it, or raise --seconds.",
 }
 
@@ -64,7 +66,6 @@ def describe_target(target: dict[str, Any]) -> str:
 
 def check_outputs(output: Path, report: Path | None, *inputs: Path) -> None:
     from latency_tables.disk import require_writable
-    from latency_tables.errors import InputError
 
     require_writable(output)
     for other in (*inputs, *filter(None, [report])):
@@ -74,6 +75,30 @@ def check_outputs(output: Path, report: Path | None, *inputs: Path) -> None:
         from latency_tables.report import require_picture
 
         require_picture(report)
+
+
+def claim_folder(folder: Path, own_file: str) -> None:
+    """Makes a search's folder, unless another kind of search has its results there."""
+    from latency_tables.disk import make_folder, require_writable
+
+    if (folder / "results.json").exists() and not (folder / own_file).exists():
+        raise InputError(f"{folder} holds other results; choose another -o")
+    make_folder(folder)
+    require_writable(folder / own_file)
+
+
+def write_winners(
+    folder: Path, named: dict[Any, dict[str, Any]], results: list[dict[str, Any]]
+) -> None:
+    """Winners of an earlier search in this folder are removed."""
+    from latency_tables.disk import write_whole
+
+    for stale in folder.glob("winner-[0-9]*.json") if (folder / "results.json").exists() else ():
+        stale.unlink()
+    write_whole(folder / "results.json", json.dumps(results, indent=1).encode())
+    for name, result in named.items():
+        if result["arch"]:
+            write_whole(folder / f"winner-{name}.json", json.dumps(result["subnet"]).encode())
 
 
 def deliver(table: "Table", output: Path, report: Path | None, as_json: bool) -> None:

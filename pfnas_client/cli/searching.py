@@ -1,6 +1,5 @@
 """The commands `search pfnas` and `search ask`."""
 
-import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -70,7 +69,6 @@ def pfnas(
     device: o.Device = None,
 ) -> None:
     """Train once, and get the most accurate net for each budget."""
-    from latency_tables.disk import make_folder, require_writable
     from pfnas_client import pfnas as library
     from pfnas_client.pfnas import methods, plots, sampling
     from pfnas_client.search.accuracy import SourceOptions, open_accuracy
@@ -96,8 +94,7 @@ def pfnas(
         source = open_accuracy(
             accuracy, space, SourceOptions(accuracy_column, data, train_steps, train_on)
         )
-    make_folder(output)
-    require_writable(output / "results.json")
+    out.claim_folder(output, "controller.npz")
 
     on_device = verify or measure_samples or bool(device or settings)
     with _measuring(on_device, space, priced, budget_in, server, device, settings) as measure:
@@ -111,9 +108,11 @@ def pfnas(
                 method=method, per_budget=per_budget, samples=samples, triplets=known, steps=steps,
                 seed=seed, progress=show,
             )  # fmt: skip
-        library.save_frontier(frontier, output)
-        results = _answer(frontier, frontier.budgets, measure)
-    _write(results, output)
+        try:
+            results = _answer(frontier, frontier.budgets, measure)
+        finally:
+            library.save_frontier(frontier, output)
+    out.write_winners(output, {f"{r[_budget_key(r)]:g}": r for r in results}, results)
     plots.plot_frontier(frontier, results, output / "frontier.png")
     plots.plot_histograms(frontier, output / "histograms.png")
     out.say(f"Wrote {output}. For another budget: latlab search ask {output} --budgets N")
@@ -210,23 +209,12 @@ def _budget_key(result: dict[str, Any]) -> str:
     return next(key for key in result if key.startswith("budget_"))
 
 
-def _write(results: list[dict[str, Any]], folder: Path) -> None:
-    from latency_tables.disk import write_whole
-
-    write_whole(folder / "results.json", json.dumps(results, indent=1).encode())
-    for result in results:
-        path = folder / f"winner-{result[_budget_key(result)]:g}.json"
-        if result["arch"]:
-            write_whole(path, json.dumps(result["subnet"]).encode())
-        else:
-            path.unlink(missing_ok=True)  # an earlier search's
-
-
 def _print(results: list[dict[str, Any]], as_json: bool) -> None:
     key = _budget_key(results[0])
-    spent = {"budget_ms": ["high_ms", "source"], "budget_mb": ["peak_activations"]}.get(
-        key, ["macs"]
-    )
+    spent = {
+        "budget_ms": ["high_ms", "source", *["replaced"] * ("replaced" in results[0])],
+        "budget_mb": ["peak_activations"],
+    }.get(key, ["macs"])
     out.emit_rows(results, [key, "accuracy", "latency_ms", *spent, "arch"], as_json)
     failures = [result["error"] for result in results if "error" in result]
     for failure in failures:

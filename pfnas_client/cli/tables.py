@@ -98,6 +98,10 @@ def export(
         if format.lower() == "ofa" or output.is_dir():
             make_folder(output)
             written = [output / name for name in files]
+            if stale := sorted(set(output.glob("*_lookup_table.yaml")) - set(written)):
+                raise InputError(
+                    f"{stale[0]} is of another table, and would mix in; choose another -o"
+                )
         for path, content in zip(written, files.values(), strict=True):
             write_whole(path, content)
     out.emit({"files": list(map(str, written))}, as_json, "\n".join(f"Wrote {p}" for p in written))

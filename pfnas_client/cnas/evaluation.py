@@ -1,5 +1,6 @@
 """Scores candidates here, or on a Ray cluster. One that fails is recorded, not raised."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -32,7 +33,7 @@ def evaluator(
     import ray
 
     try:
-        ray.init(address=ray_address, logging_level="ERROR", log_to_driver=False)
+        ray.init(address=ray_address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, ValueError, RuntimeError) as error:
         raise ServerError(f"no Ray cluster answers at {ray_address}: {error}") from None
     task = ray.remote(num_gpus=int(options.provider != "cpu"), max_calls=0)(_evaluate_there)

@@ -21,6 +21,8 @@ def read_rules(path: Path) -> list[str]:
             isinstance(name, str) for name in [*names, *replaced, *replaced.values()]
         ):
             raise InputError(form)
-    except (yaml.YAMLError, AttributeError, TypeError, RecursionError) as error:
-        raise InputError(f"{form}: {error}") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {error}") from None
+    except (AttributeError, TypeError, RecursionError):
+        raise InputError(form) from None
     return [*(f"{old}={new}" for old, new in replaced.items()), *(f"no-{name}" for name in names)]

@@ -66,6 +66,12 @@ class Frontier:
                 options = own
         return options.take(np.argmax(options.accuracy, keepdims=True))
 
+    def forget(self, picked: Triplets) -> None:
+        """So that a net that overshot is not offered again. The cheapest always stays."""
+        kept = (self.known.nets != picked.nets).any(axis=1)
+        kept[0] = True
+        self.known = self.known.take(kept)
+
     def describe(self, picked: Triplets, budget: float) -> Result:
         cost = self.cost
         (arch,) = cost.space.decode(picked.nets)

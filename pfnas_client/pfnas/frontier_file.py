@@ -18,7 +18,7 @@ from pfnas_client.pfnas.controller import Controller
 from pfnas_client.pfnas.frontier import Frontier
 from pfnas_client.search.accuracy import Source, open_accuracy
 from pfnas_client.search.costs import Cost
-from pfnas_client.search.evolution import Triplets, scored
+from pfnas_client.search.evolution import Triplets
 
 FILE_NAME, VERSION = "controller.npz", 1
 _MAX_BYTES = 4 * MAX_TABLE_BYTES
@@ -57,8 +57,9 @@ def load_frontier(path: str | PathLike[str], accuracy: Source | None = None) -> 
         ) from None
     if accuracy is not None:
         frontier.accuracy = source = open_accuracy(accuracy, frontier.cost.space)
-        if source.cheap:  # it may not be the source that scored them
-            frontier.known = scored(frontier.known.nets, frontier.cost, source).front()
+        ends = frontier.known.take(np.array([0, -1]))
+        if not np.allclose(source(ends.nets), ends.accuracy, rtol=0.02):
+            raise InputError(f"{accuracy} is not the accuracy source that {file} was trained with")
     return frontier
 
 

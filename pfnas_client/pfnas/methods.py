@@ -1,6 +1,7 @@
 """PFNAS from start to end, and the searches it is compared with."""
 
 from collections.abc import Callable, Iterable
+from decimal import ROUND_CEILING, Context
 from functools import partial
 
 import numpy as np
@@ -114,8 +115,9 @@ def _gathered(
 
 def _spread(costs: Floats, cheapest: float) -> list[float]:
     """Five round budgets over the sampled range."""
-    spread = np.linspace(*np.quantile(costs, [0.02, 0.98]), 5)
-    return [max(float(f"{budget:.3g}"), cheapest) for budget in spread]
+    spread = np.linspace(np.quantile(costs, 0.02), np.quantile(costs, 0.98), 5)
+    upwards = Context(prec=3, rounding=ROUND_CEILING)
+    return [float(upwards.create_decimal(max(budget, cheapest))) for budget in spread.tolist()]
 
 
 def _quick(source: Accuracy, space: Space, known: Triplets) -> Score:

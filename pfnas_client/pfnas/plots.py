@@ -43,7 +43,8 @@ def plot_histograms(frontier: Frontier, path: Path) -> None:
     figure = Figure((7, 5.2), layout="constrained")
     top, bottom = figure.subplots(2, sharex=True)
     cost = frontier.cost
-    bins = np.linspace(*cost(cost.ends) * [0.99, 1.01], 120).tolist()
+    low, high = cost(cost.ends)
+    bins = np.linspace(0.99 * low, 1.01 * high, 120).tolist()
     if frontier.random_sample:
         top.hist(frontier.random_sample.cost, bins, color="0.6")
     for at, budget in enumerate(frontier.budgets if frontier.controllers else []):

@@ -41,6 +41,7 @@ def verified(
                 "error": f"no measured net met {budgets[at]:g} ms: {cause}",
             }
             tried = float(picks[at].cost[0])
+            frontier.forget(picks[at])
             aims[at] = max(cheapest, 0.99 * tried * (budgets[at] / upper if upper else 1))
             if tried <= cheapest:
                 del aims[at]

@@ -22,7 +22,11 @@ class Triplets(NamedTuple):
         return Triplets(self.nets[kept], self.cost[kept], self.accuracy[kept])
 
     def plus(self, other: "Triplets") -> "Triplets":
-        return Triplets._make(map(np.concatenate, zip(self, other, strict=True)))
+        return Triplets(
+            np.vstack([self.nets, other.nets]),
+            np.append(self.cost, other.cost),
+            np.append(self.accuracy, other.accuracy),
+        )
 
     def front(self) -> "Triplets":
         """Those that no cheaper net matches, cheapest first."""

@@ -44,7 +44,9 @@ class OfaPredictor:
         x = torch.from_numpy(np.hstack([slots, np.eye(8, dtype="f4")[(nets[:, -1] - 112) // 16]]))
         for weight, bias in self._layers[:-1]:
             x = torch.nn.functional.linear(x, weight, bias).relu_()
-        return 100 * torch.nn.functional.linear(x, *self._layers[-1]).numpy()[:, 0].astype(float)
+        return np.asarray(
+            100 * torch.nn.functional.linear(x, *self._layers[-1]).double()[:, 0].numpy()
+        )
 
 
 def _require_valid(resolutions: tuple[int, ...] | list[int]) -> None:

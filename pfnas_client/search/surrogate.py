@@ -22,7 +22,7 @@ class Surrogate:
         self._ridge = RidgeCV(np.logspace(-2, 3, 16)).fit(self._features(nets), accuracy)
 
     def _sizes(self, nets: Encoded) -> Floats:
-        return np.log(np.column_stack([self._counts(nets)[:, :2], nets[:, -1]]))
+        return np.asarray(np.log(np.column_stack([self._counts(nets)[:, :2], nets[:, -1]])))
 
     def _features(self, nets: Encoded) -> Floats:
         sizes = self._scaler.transform(self._sizes(nets))

@@ -112,9 +112,8 @@ class ImageFolder:
         def read(start: int) -> None:
             for at in range(start, min(start + 256, len(files))):
                 image = _open(files[at][0])
-                pixels[at] = (
-                    image if image.size == (side, side) else ImageOps.fit(image, (side, side))
-                )
+                is_right = image.size == (side, side)
+                pixels[at] = np.asarray(image if is_right else ImageOps.fit(image, (side, side)))
 
         with ThreadPoolExecutor(
             1 if side <= 64 else None

@@ -71,7 +71,7 @@ class Trainer:
     def __post_init__(self) -> None:
         self.batch = min(self.batch, len(self.images.labels))
         trained = [t for t in self.net.to(self.device).tensors.values() if t.requires_grad]
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [t for t in trained if t.ndim > 1], "weight_decay": _DECAY},
             {"params": [t for t in trained if t.ndim == 1]},
         ]

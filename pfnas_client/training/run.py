@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from latency_tables.disk import make_folder, require_writable, write_whole
-from latency_tables.errors import InputError
+from latency_tables.errors import InputError, listing
 from latency_tables.lowering.files import can_write, model_bytes
 from latency_tables.spaces.space import Arch, Space
+from latency_tables.spaces.variants import changed
 from pfnas_client.training import checkpoints, loop
 from pfnas_client.training.images import MEAN, STD, ImageFolder, Images
 from pfnas_client.training.supernet import Supernet
@@ -40,24 +41,35 @@ def train(
 ) -> dict[str, Any]:
     """Trains `arch` or, without one, the space's supernet."""
     schedule, device = schedule or Schedule(), loop.open_provider(provider)
-    path = folder / checkpoints.FILE_NAME
+    unchanged, path = space, folder / checkpoints.FILE_NAME
     run = asdict(schedule) | {
         "space": space.name,
         "resolutions": list(space.resolutions),
         "arch": arch and str(arch),
     }
+    if not (schedule.epochs or schedule.minutes or schedule.start_from):
+        raise InputError("with no epochs and no --from, there would be no trained weights")
+    images = ImageFolder(data, arch.resolution if arch else space.resolutions[-1])
+    if arch and arch.network().output != (len(images.classes),):  # one output for each class
+        space = changed(space, [f"classes={len(images.classes)}"])
+        arch = space.parse(str(arch))
+    loop.require_classes(space, images)
     torch.manual_seed(schedule.seed)
     net, saved = (
         checkpoints.read_checkpoint(path, space) if path.exists() else (Supernet(space, arch), None)
     )
-    if saved is not None and (saved.get("run"), saved.get("data")) != (run, str(data.resolve())):
-        raise InputError(
-            f"{folder} holds another run's checkpoint; repeat that command, or choose another -o"
+    if saved is not None:
+        was, now = (
+            saved.get("run", {}) | {"data": saved.get("data")},
+            run | {"data": str(data.resolve())},
         )
-    if saved is None and schedule.start_from:
-        net.inherit(checkpoints.read_checkpoint(Path(schedule.start_from), space)[0])
-    images = ImageFolder(data, arch.resolution if arch else space.resolutions[-1])
-    loop.require_classes(space, images)
+        if differing := [f"{key} {was.get(key)}" for key in now if was.get(key) != now[key]]:
+            raise InputError(
+                f"{folder} holds another run's checkpoint, with {listing(differing)}. "
+                f"Choose another -o; --from {folder} starts from its weights"
+            )
+    elif schedule.start_from:
+        net.inherit(checkpoints.read_checkpoint(Path(schedule.start_from), unchanged)[0])
     # A supernet never sees the held-out images, since searches score on them.
     test = images.test() if arch else None
     training = images.everything if test else images.training

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import product
-from math import prod
+from math import prod, sqrt
 
 import torch
 from torch import Tensor, nn
@@ -102,11 +102,11 @@ class Supernet:
         return model.eval()
 
     def inherit(self, other: "Supernet") -> None:
-        """Starts from another's weights. A classifier for other classes stays as it is."""
+        """Starts from another's weights. A classifier for fewer classes is not taken."""
         taken = 0
         for name, tensor in self.tensors.items():
             theirs = other.tensors.get(name)
-            if theirs is None or (name.startswith("classifier.") and len(theirs) != len(tensor)):
+            if theirs is None or (name.startswith("classifier.") and len(theirs) < len(tensor)):
                 continue
             if any(mine > most for mine, most in zip(tensor.shape, theirs.shape, strict=True)):
                 raise InputError(
@@ -139,7 +139,7 @@ class Supernet:
 
 def _initial(name: str, shape: Shape) -> Tensor:
     if len(shape) > 1:
-        return torch.randn(shape) * (1 / prod(shape[1:])) ** 0.5
+        return torch.randn(shape) / sqrt(prod(shape[1:]))
     return torch.ones(shape) if name.endswith(("weight", "running_var")) else torch.zeros(shape)
 
 

@@ -1,5 +1,6 @@
 """What agents call: register, lease, heartbeat, report."""
 
+import itertools
 import logging
 import time
 from functools import lru_cache
@@ -52,19 +53,29 @@ def register(request: Request, body: wire.Registration) -> Response:
     return reply({"target": body.target.id})
 
 
+@router.delete("/agent/targets/{id}", status_code=204)
+def leave(request: Request, id: Id) -> None:
+    """Says that an agent has stopped. Its target's jobs and tables stay."""
+    lab = lab_of(request)
+    with lab.database.write() as db:
+        devices.mark_gone(db, _own_target(request, db, id).id, time.time())
+    lab.refresh()
+
+
 @router.post(
     "/agent/leases", response_model=wire.Lease, responses={204: {"description": "No work"}}
 )
 async def lease(request: Request, body: wire.LeaseRequest) -> Response:
     """Takes a batch of work, waiting up to `wait_s` for some."""
     lab = lab_of(request)
-    lease_s = lab.options.lease_s
+    lease_s, attempts = lab.options.lease_s, itertools.count()
 
     def has_work() -> bool:
         with lab.database.read() as db:
             target = _own_target(request, db, body.target)
             found = queue.has_work(db, body.target, body.job)
-        if time.time() - target.seen_at > devices.ONLINE_S / 5:
+        # Only as the poll begins: by its end the agent may have left.
+        if next(attempts) == 0 and time.time() - target.seen_at > devices.ONLINE_S / 5:
             with lab.database.write() as db:
                 devices.mark_seen(db, body.target, time.time())
         return found

@@ -22,7 +22,9 @@ _ACCEPTED: dict[int | str, dict[str, Any]] = {202: {"model": JobView, "descripti
 def _view(db: sa.Connection, job: queue.Job) -> dict[str, Any]:
     target, is_open = devices.find(db, job.target_id), job.status in queue.OPEN
     offline = (
-        None if devices.is_online(target, time.time()) else f"{target.device}'s agent is offline"
+        None
+        if devices.is_online(target, time.time())
+        else f"no agent of {target.device} runs {devices.describe(target.id, target.settings)}"
     )
     return {
         "id": job.id,

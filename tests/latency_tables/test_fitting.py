@@ -43,6 +43,10 @@ def test_a_fit_withstands(space, harm):
 
 def test_intervals_are_wider_where_data_is_thin(space):
     nets, ms = measured(space.at([160, 176, 192]), 150)
+    with pytest.raises(InputError, match="measure a few nets at 224"):
+        fit_table(space, nets, ms, [176, 224])
+    nets[0, -1] = 224
+    ms[0] = simulated.truth(space.decode(nets[:1]))[0]
     table = fit_table(space, nets, ms, [176, 224])
     near, far = (table.predict(str(space.at([r]).sample(1, seed=0)[0])) for r in (176, 224))
     assert far.high_ms / far.latency_ms > near.high_ms / near.latency_ms

@@ -94,6 +94,7 @@ def test_units_are_converted(read):
         (as_csv([["arch", "r", "ms"], [TEXTS[0], 96, 2]]), "line 2: .* two resolutions"),
         (f"arch,ms\n{TEXTS[0]},1\n", "line 2 has .* put quotes"),
         (f"{TEXTS[0]}\n\n9{TEXTS[1][1:]}", r"line 3: d\[0\] is '9'"),
+        (f"#DIV/0!{TEXTS[0][1:]}\n{TEXTS[1]}", "line 1: .*#DIV/0!"),
         (json.dumps(TEXTS)[:-5], "not valid JSON"),
         ('[{"a":' * 5000, "nested too deeply"),
         ("", "no arch"),

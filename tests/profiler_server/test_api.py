@@ -175,7 +175,14 @@ def test_which_table_answers(http, table):
     register(http)
     put("d", "?device=other")
     assert ask().status_code == 409 and "on other" in ask().text and "on sim" in ask().text
-    assert ask(device="other").json()["table"] == "d" * 16
+    assert ask(device="other").json()["table"] != ask(device="sim").json()["table"]
+    put("d", "?device=third")
+    register(http, device="other")
+    assert ask(device="other").is_success and ask(device="third").is_success
+    changed = register(http, device="other", batch=2)
+    assert ask(device="other").status_code == 404
+    http.delete(f"/agent/targets/{changed}")
+    assert ask(device="other").is_success
     assert ask(device="sim", arch=table.space.smallest().to_dict() | {"r": 96}).status_code == 422
     assert (
         http.put("/tables", json=table.document | {"id": "a" * 16, "error": None}).status_code
