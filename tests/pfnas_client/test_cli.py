@@ -120,7 +120,7 @@ def test_export_import_fit_and_model(path, table, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("build mbv9 -o x.json", "there are fbnet"),
+        ("build mbv9 -o x.json", "ofa-mbv3-w1.2"),
         ("build fbnet -o nowhere/x.json", "no folder nowhere"),
         ("build fbnet -o x.json --report x.doc", "png"),
         ("build fbnet -o x.json --resolutions big", "FROM:TO:STEP"),
