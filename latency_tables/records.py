@@ -18,12 +18,12 @@ from latency_tables.spaces.choices import Encoded
 from latency_tables.spaces.space import Space
 from latency_tables.spaces.spelling import RESOLUTION_KEYS, read_literal, read_resolution
 from latency_tables.table import Floats
+from latency_tables.units import MS_PER_UNIT
 
 MAX_FILE_BYTES = 256 * 2**20
 _TITLE_LINES = 30
 _COMMENT = re.compile(r"#+(\s|$)")  # not an id such as #1, nor a spreadsheet's #N/A
 _ARCH_NAMES = ("arch", "architecture", "subnet", "sub-network", "net", "network", "config")
-_MS_PER_UNIT = {"s": 1e3, "ms": 1.0, "us": 1e-3, "µs": 1e-3, "ns": 1e-6}
 
 Row = tuple[str, dict[str, Any]]  # where in the file, and the cells by lower-case name
 
@@ -74,9 +74,9 @@ class Records:
         return np.array(values)
 
     def milliseconds(self, column: str, unit: str = "ms") -> Floats:
-        if unit not in _MS_PER_UNIT:
-            raise InputError(f"unknown unit {unit!r}; there are {listing(_MS_PER_UNIT)}")
-        ms = self.numbers(column, _MS_PER_UNIT, _MS_PER_UNIT[unit])
+        if unit not in MS_PER_UNIT:
+            raise InputError(f"unknown unit {unit!r}; there are {listing(MS_PER_UNIT)}")
+        ms = self.numbers(column, MS_PER_UNIT, MS_PER_UNIT[unit])
         for at in np.flatnonzero(ms <= 0)[:1]:
             place = f"{self.path}, {self.rows[at][0]}"
             raise InputError(f"{place}: {column} is {ms[at]:g}, and a latency must be positive")

@@ -14,12 +14,12 @@ from device_agents.runtimes.benchmark_model import failure, is_transcript, read_
 from device_agents.settings import Settings
 from latency_tables.digest import digest
 from latency_tables.errors import InputError
+from latency_tables.units import MS_PER_UNIT
 from latency_tables.wire import MAX_SAMPLES, Visit
 
 _A_LINE_THAT_IS_A_TIME = (
     r"(?i)^[ \t]*([-+]?(?:[\d.]+(?:e[-+]?\d+)?|nan|inf))[ \t]*(s|ms|us|µs|ns)?[ \t]*$"
 )
-_MS_PER_UNIT = {"s": 1e3, "ms": 1.0, "us": 1e-3, "µs": 1e-3, "ns": 1e-6}
 
 
 class Command(Runtime):
@@ -83,7 +83,7 @@ class Command(Runtime):
             return Visit(summary=read_transcript(log).summary())
         try:
             samples = [
-                float(found[1]) * _MS_PER_UNIT[((*found.groups(), None)[1] or "ms").lower()]
+                float(found[1]) * MS_PER_UNIT[((*found.groups(), None)[1] or "ms").lower()]
                 for found in self._pattern.finditer(log if self.settings.pattern else done.stdout)
             ]
             return Visit(samples_ms=samples[-MAX_SAMPLES:], conditions=dict(host.conditions()))

@@ -199,7 +199,9 @@ def _as_the_paper(
     last, seen = proposals.nsga2(
         limits, score, np.resize(nets[front], (max(40, len(front)), nets.shape[1])), 40, 20, rng
     )
-    pool = new(last) if len(new(last)) >= _ROUND else new(np.vstack([last, seen[::-1]]))[:40]
+    pool = new(last)
+    if len(pool) < _ROUND:
+        pool = new(np.vstack([last, seen[::-1]]))[:40]
     return pool[proposals.spread_out(limits.phi(pool), phi[front], _ROUND)]
 
 

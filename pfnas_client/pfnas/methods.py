@@ -66,7 +66,8 @@ def search(
             raise InputError(f"no measured net is at {listing(space.resolutions)} px")
         wanted = wanted or _spread(triplets.cost, float(cost(cost.ends)[0]))
         known = scored(cost.ends, cost, source).plus(triplets._replace(cost=cost(triplets.nets)))
-        frontier = Frontier(cost, wanted, method, known.take(np.isfinite(known.cost)).front(), seed)
+        known = known.take(np.isfinite(known.cost))
+        frontier = Frontier(cost, wanted, method, known.front(), seed)
         frontier.accuracy, frontier.random_sample = source, triplets
 
         anchors = sorted(set(wanted))
@@ -142,7 +143,6 @@ def _train_ours(
         Evaluator(cost.space, anchors, knows_cost=True),
     )
     frontier.controllers.append(controller)
-    known = known.take(np.isfinite(known.cost))
     return training.train_with_feedback(
         controller, evaluator, known, cost, source, steps, rng, tick
     )
@@ -178,7 +178,6 @@ def _refined(
     rng: np.random.Generator,
 ) -> Triplets:  # fmt: skip
     """A costly source scores only what evolution finds on its stand-in, over a few rounds."""
-    known = known.take(np.isfinite(known.cost))
     if source.cheap:
         return evolve(known, cost, source, budgets, generations, rng)
     allowance = max(10, len(known.cost) // 16)

@@ -13,7 +13,7 @@ from latency_tables.network import ops
 from latency_tables.network.blocks import make_block
 from latency_tables.network.graph import Block
 from latency_tables.network.ops import Shape
-from latency_tables.spaces.layout import lay_out
+from latency_tables.spaces.layout import EMPTY, lay_out
 from latency_tables.spaces.space import Arch, Space
 
 # How much of a polynomial's output starts out quadratic. Outliers compound with depth.
@@ -48,7 +48,7 @@ class Supernet:
             placed = list(only.by_slot().items())
         else:
             layout = lay_out(space.at(space.resolutions[-1:]))
-            rows = ((slot.name, set(slot.rows.ravel().tolist()) - {-1}) for slot in layout.slots)
+            rows = ((slot.name, set(slot.rows.ravel().tolist()) - {EMPTY}) for slot in layout.slots)
             placed = [
                 pair
                 for name, found in rows
