@@ -1,17 +1,19 @@
 """The lease loop: dial out, take a batch of work, measure it, report."""
 
+import hashlib
 import logging
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import httpx
 
 from device_agents.measurer import Measurer
 from latency_tables import wire
 from latency_tables.addresses import connection, detail
-from latency_tables.errors import DeviceUnavailableError, LatlabError
+from latency_tables.errors import DeviceUnavailableError, LatlabError, MeasurementError
 
 log = logging.getLogger("latlab.agent")
 
@@ -25,6 +27,7 @@ class Agent:
         self._http = httpx.Client(timeout=_POLL_S + 60, **connection(server, token))
         self._measurer = measurer
         measurer.fetch = lambda request: self._post("/agent/model", request).content
+        measurer.download = self._download
         self._stopping = threading.Event()
         self._registered: str | None = None
         self._batch = 1
@@ -105,6 +108,25 @@ class Agent:
                 log.warning("item %d failed: %s", outcome.item, outcome.error)
         report = wire.Report(outcomes=[outcome for outcome, _ in finished], waiting_for=away)
         self._post(f"/agent/leases/{lease.token}/report", report)
+
+    def _download(self, model_id: str, path: Path) -> None:
+        checksum = hashlib.sha256()
+        try:
+            with (
+                self._http.stream("GET", f"/agent/models/{model_id}") as reply,
+                path.open("wb") as file,
+            ):
+                if reply.is_client_error:
+                    raise MeasurementError(detail(reply.read().decode()))
+                for piece in reply.iter_bytes():
+                    checksum.update(piece)
+                    file.write(piece)
+        except httpx.TransportError as error:
+            raise DeviceUnavailableError(f"the model did not arrive: {error}") from None
+        except OSError as error:
+            raise MeasurementError(f"the agent cannot save the model: {error.strerror}") from None
+        if checksum.hexdigest() != model_id:
+            raise DeviceUnavailableError("the model did not arrive whole")
 
     @contextmanager
     def _heartbeat(self, lease: wire.Lease) -> Iterator[threading.Event]:

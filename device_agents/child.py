@@ -10,13 +10,16 @@ from typing import Any, TextIO
 
 from pydantic import ValidationError
 
+from device_agents import host
 from device_agents.lock import exclusive
 from device_agents.runtimes import open_runtime
 from device_agents.runtimes.base import PROBE, Runtime, Task
 from device_agents.settings import Settings
 from latency_tables.errors import DeviceUnavailableError, LatlabError, MeasurementError
 from latency_tables.lowering.files import can_write
+from latency_tables.memory import memory_limit
 from latency_tables.network.graph import Network
+from latency_tables.wire import Item
 
 
 class _Child:
@@ -38,18 +41,26 @@ class _Child:
     def probe(self, file: str | None) -> None:
         with exclusive(self.runtime.machine):
             self.send(started=True)
-            self.runtime.probe(Task(PROBE, file=Path(file) if file else None))
+            self.runtime.probe(Task(content=Path(file).read_bytes() if file else None))
         gc.freeze()  # what is imported by now never needs collecting
         self.send(target=self.runtime.target().model_dump())
 
-    def visit(self, network: list[dict[str, Any]], inner: bool, file: str | None) -> None:
-        with exclusive(self.runtime.machine):
+    def visit(self, item: dict[str, Any], file: str | None) -> None:
+        wanted = Item(**item)
+        # A user's model can ask for any amount of memory. A GPU's driver maps more than it uses.
+        spare = host.spare_bytes() if self.runtime.on_cpu else None
+        with exclusive(self.runtime.machine), memory_limit(spare):
             self.send(started=True)
             start = time.perf_counter()
             gc.disable()
             try:
-                task = Task(Network.read(network), inner, Path(file) if file else None)
-                visit = self.runtime.visit(task)
+                shapes = wanted.model.shapes if wanted.model else {}
+                content = Path(file).read_bytes() if file else None
+                task = Task(Network.read(wanted.network), wanted.inner, content, shapes)
+                if wanted.by_kernel:
+                    visit = self.runtime.visit_kernels(task, lambda: self.send(alive=True))
+                else:
+                    visit = self.runtime.visit(task)
             finally:
                 gc.enable()
                 gc.collect()  # only one model is alive at a time: idle thread pools spin

@@ -56,3 +56,7 @@ def keep_freed_memory() -> None:
 
 def conditions() -> dict[str, float]:
     return {"load": round(psutil.getloadavg()[0], 2)}
+
+
+def spare_bytes() -> int:
+    return int(0.8 * psutil.virtual_memory().available)

@@ -21,6 +21,7 @@ from latency_tables.errors import DeviceUnavailableError, LatlabError, Measureme
 from latency_tables.wire import MAX_LOG_CHARS, Item, ModelRequest, Outcome, Target
 
 _START_TIMEOUT_S = 300.0
+_KEPT_BYTES = 2**30
 
 FetchModel = Callable[[ModelRequest], bytes]
 
@@ -30,6 +31,7 @@ class Measurer:
 
     def __init__(self, settings: Settings, fetch: FetchModel | None = None) -> None:
         self.settings, self.fetch = settings, fetch
+        self.download: Callable[[str, Path], None] | None = None  # a user's model, by its id
         self._child: _Child | None = None
         self._format: str | None = None
         self._target: Target | None = None
@@ -70,9 +72,8 @@ class Measurer:
         """A crash or a hang is the item's outcome. An absent device is raised instead."""
         self.start()
         child, began = self.launch(), time.monotonic()
-        file = self._model_file(child, item)
         try:
-            task = {"network": item.network, "inner": item.inner, "file": file}
+            task = {"item": item.model_dump(), "file": self._model_file(child, item)}
             return Outcome(item=item.id, **child.call(self.settings.timeout, "visit", **task))
         except DeviceUnavailableError:
             raise
@@ -85,10 +86,14 @@ class Measurer:
             return Outcome(item=item.id, error=log, cost_s=time.monotonic() - began)
 
     def _model_file(self, child: "_Child", item: Item) -> str | None:
+        if item.model:
+            return str(self._upload(child.folder / "uploads" / item.model.id))
         if self._format is None:
             return None
         if self.fetch is None:
-            raise LatlabError(f"writing {self._format} needs: pip install '.[{self._format}]'")
+            raise LatlabError(
+                f"this machine cannot write {self._format}, and has no server that can"
+            )
         wanted = self.settings.model_dump(include={"batch", "precision"})
         request = ModelRequest(
             format=self._format, network=item.network, inner=item.inner, **wanted
@@ -96,6 +101,18 @@ class Measurer:
         path = child.folder / f"model.{self._format}"
         path.write_bytes(self.fetch(request))
         return str(path)
+
+    def _upload(self, path: Path) -> Path:
+        """Kept for its next visits, until newer ones push it out."""
+        if not path.exists():
+            assert self.download
+            path.parent.mkdir(exist_ok=True)
+            kept = sorted(path.parent.iterdir(), key=lambda file: file.stat().st_mtime)
+            while sum(file.stat().st_size for file in kept) > _KEPT_BYTES:
+                kept.pop(0).unlink()
+            self.download(path.name, draft := path.with_name("draft"))
+            draft.rename(path)
+        return path
 
     def _kill(self) -> None:
         child, self._child = self._child, None
@@ -141,7 +158,9 @@ class _Child:
     def call(self, timeout_s: float, action: str, **arguments: Any) -> dict[str, Any]:
         self.send(action, **arguments)
         self.receive(None)  # waiting for another agent's turn is no hang
-        return self.receive(timeout_s)
+        while "alive" in (reply := self.receive(timeout_s)):
+            pass
+        return reply
 
     def receive(self, timeout_s: float | None) -> dict[str, Any]:
         try:

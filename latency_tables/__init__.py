@@ -6,13 +6,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from latency_tables.adapters import cost_matrix
     from latency_tables.errors import LatlabError
-    from latency_tables.spaces.catalog import get_space
+    from latency_tables.kernels.table import KernelTable
+    from latency_tables.models.files import read_model
+    from latency_tables.spaces.files import get_space
     from latency_tables.spaces.space import Arch, Space
     from latency_tables.table import Prediction, Table
     from latency_tables.table_file import load_table, save_table
 
 __all__ = [
     "Arch",
+    "KernelTable",
     "LatlabError",
     "Prediction",
     "Space",
@@ -20,10 +23,14 @@ __all__ = [
     "cost_matrix",
     "get_space",
     "load_table",
+    "read_model",
     "save_table",
 ]
 
-_HOMES = ("errors", "spaces.catalog", "spaces.space", "table", "table_file", "adapters")
+_HOMES = (
+    "errors", "spaces.space", "table", "table_file", "spaces.files", "adapters", "models.files",
+    "kernels.table",
+)  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:

@@ -1,12 +1,19 @@
 """Whether a table still holds, from a few nets measured now."""
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from latency_tables.errors import InputError, MeasurementError
+from latency_tables.errors import InputError, MeasurementError, NotCoveredError
 from latency_tables.fitting.judging import mean_error
+from latency_tables.lowering.files import model_bytes
+from latency_tables.network.graph import Network
 from latency_tables.table import Table
+
+if TYPE_CHECKING:
+    from latency_tables.kernels.table import KernelTable
 
 NETS, VISITS = 12, 3
 _MIN_TOLERANCE, _MAX_TOLERANCE = 3.0, 10.0  # percent
@@ -22,17 +29,29 @@ def nets_to_check(table: Table) -> list[str]:
     return (references + table.space.texts(priced))[:NETS]
 
 
+def models_to_check(table: "KernelTable") -> Iterator[tuple[dict[str, Any], bytes]]:
+    """A kernel table's reference nets: what it says of each, and the file."""
+    for net in table.document["references"]:
+        how = table.target["batch"], table.target["precision"]
+        content = model_bytes(Network.read(net["network"]), table.format, *how)
+        with suppress(NotCoveredError):
+            yield {"arch": net["arch"]} | table.predict_model(table.read(content)).result(), content
+
+
 def judge(
-    table: Table, results: list[dict[str, Any]], tolerance_percent: float | None = None
+    said: list[dict[str, Any]],
+    results: list[dict[str, Any]],
+    tolerance_percent: float | None = None,
 ) -> dict[str, Any]:
-    """By default it may be off by what its own interval allows, within 3 to 10%."""
-    for failed in (result for result in results if result.get("error")):
-        raise MeasurementError(f"{failed['arch']} could not be measured: {failed['error']}")
-    archs = [result["arch"] for result in results]
-    measured = np.array([result["latency_ms"] for result in results])
-    predicted, bounds = table.predict_many(archs), table.bounds(archs)
+    """By default a table may be off by what its own interval allows, within 3 to 10%."""
+    archs = [each["arch"] for each in said]
+    for arch, result in zip(archs, results, strict=True):
+        if result.get("error"):
+            raise MeasurementError(f"{arch} could not be measured: {result['error']}")
+    predicted, measured = (np.array([r["latency_ms"] for r in each]) for each in (said, results))
     if tolerance_percent is None:
-        reach = 100 * float(np.mean(bounds[1] / predicted - 1)) if bounds else 5.0
+        high = np.array([each["high_ms"] or 1.05 * each["latency_ms"] for each in said])
+        reach = 100 * float(np.mean(high / predicted - 1))
         tolerance_percent = round(min(max(reach, _MIN_TOLERANCE), _MAX_TOLERANCE), 1)
     shift = float(np.median(measured / predicted))
     error = mean_error(predicted, measured)
@@ -42,7 +61,7 @@ def judge(
         "tolerance_percent": tolerance_percent,
         "shift_percent": round(100 * (shift - 1), 2),
         "mean_percent_without_shift": mean_error(predicted * shift, measured),
-        "table": table.id,
+        "table": said[0]["table"],
         "nets": [
             {"arch": arch, "measured_ms": now, "predicted_ms": then}
             for arch, now, then in zip(archs, measured.tolist(), predicted.tolist(), strict=True)

@@ -5,6 +5,7 @@ import json
 
 # Safe in a URL, a page, a shell and a spreadsheet.
 NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"
+SPACE_NAME = r"^[a-z0-9][a-z0-9._+=(),-]{0,255}$"  # with the rules that change it
 
 
 def digest(content: object) -> str:

@@ -7,13 +7,18 @@ from pathlib import Path
 from latency_tables.errors import InputError
 
 
-def read_bytes(path: Path, limit: int) -> bytes:
+def read_start(path: Path, count: int) -> bytes:
     try:
         with path.open("rb") as file:
-            content = file.read(limit + 1)
+            return file.read(count)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    if len(content) > limit:
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    size = path.stat().st_size if os.path.isfile(path) else 0  # noqa: PTH113 - it never raises
+    content = b"" if size > limit else read_start(path, (size or limit) + 1)
+    if max(size, len(content)) > limit:
         raise InputError(f"{path} is over the limit of {limit // 2**20} MB")
     return content
 

@@ -141,13 +141,17 @@ def _from_json(text: str) -> list[Row]:
 
 def _from_lines(text: str, space: Space) -> list[Row]:
     """Finds where the data starts, and how its cells are separated, by where an arch shows up."""
-    words = {str(option) for variable in space.choices.variables for option in variable.options}
+    words = {
+        str(option).lower() for variable in space.choices.variables for option in variable.options
+    }
 
     def resembles_arch(cell: str) -> bool:
         cell = cell.strip()
-        tokens = re.split(r"[\s,:]+", cell[:2000].lower())
+        tokens = re.split(r"[\s,:]+", cell[:2000].lower().partition("@")[0])
         known = sum(token in words or token == "0" for token in tokens)
-        return cell[:1] + cell[-1:] == "{}" or (known >= 3 and 2 * known >= len(tokens))
+        return cell[:1] + cell[-1:] == "{}" or (
+            known >= min(3, len(space.choices.variables)) and 2 * known >= len(tokens)
+        )
 
     def split(line: str, separator: str) -> list[str]:
         return next(csv.reader([line], delimiter=separator, skipinitialspace=True))

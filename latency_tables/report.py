@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from latency_tables.disk import require_writable, write_whole
 from latency_tables.errors import InputError, listing
 from latency_tables.table import Table
+from latency_tables.table_file import AnyTable
 
 
 def require_picture(path: Path) -> None:
@@ -26,18 +27,24 @@ def save_picture(figure: Figure, path: Path) -> None:
     write_whole(path, picture.getvalue())
 
 
-def write_report(table: Table, path: Path) -> None:
+def write_report(table: AnyTable, path: Path) -> None:
     figure = Figure((11, 4.6), layout="constrained")
     left, right = figure.subplots(1, 2, width_ratios=(2, 3))
     target = table.target or {}
     where = f" on {target['hardware']}, {target['runtime']}" if target else ""
-    figure.suptitle(f"{table.space.name}{where}", parse_math=False)
+    figure.suptitle(f"{table.summary()['space']}{where}", parse_math=False)
     _held_out(left, table)
-    _slots(right, table)
+    if isinstance(table, Table):
+        _slots(right, table)
+    else:
+        rows = sorted(table.document["rows"], key=lambda row: row["measured"])[-24:]
+        right.barh(range(len(rows)), [row["measured"] for row in rows], log=True)
+        right.set_yticks(range(len(rows)), [r["kernel"] for r in rows], size=7, parse_math=False)
+        right.set_title("Kernels measured")
     save_picture(figure, path)
 
 
-def _held_out(axes: Axes, table: Table) -> None:
+def _held_out(axes: Axes, table: AnyTable) -> None:
     if not (table.error and table.document["test"]):
         axes.set_title("No measured error")
         axes.set_axis_off()

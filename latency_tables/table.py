@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from latency_tables.errors import NotCoveredError
+from latency_tables.errors import InputError, NotCoveredError, listing
 from latency_tables.network.blocks import Recipe
 from latency_tables.spaces.choices import Encoded
 from latency_tables.spaces.layout import Layout
@@ -89,6 +89,7 @@ class Table:
         self.target: dict[str, Any] | None = document["target"]
         self.error: dict[str, Any] | None = document["error"]
         self._cell_ms = np.append(row_ms, 0.0)[layout.cells]  # NaN where a row has no number
+        self._cited: str = document["source"].get("table", self.id)  # a kernel table, if from one
         self._skim = self.space.skim
         self._lookups: dict[int, tuple[float, list[Any], list[dict[Any, float]]]] = {}
 
@@ -100,14 +101,21 @@ class Table:
 
     def summary(self) -> dict[str, Any]:
         """What listings show of it."""
-        return {
-            "id": self.id,
+        return heading(self.document) | {
             "space": self.space.name,
             "resolutions": list(self.space.resolutions),
-            "device": self.target and self.target["device"],
             "rows": len(self.row_ms),
             "missing_rows": int(np.isnan(self.row_ms).sum()),
-        } | {key: self.document[key] for key in ("created", "target", "source", "error")}
+        }
+
+    def on(self, space: Space | str) -> "Table":
+        """Itself, if it is of that space. A kernel table has this too, for any space."""
+        from latency_tables.spaces.files import get_space
+
+        if (space := get_space(space)) != self.space:
+            other = "another version of it" if space.name == self.space.name else self.space.name
+            raise InputError(f"{space.name} needs a table of its own: {self.id} is of {other}")
+        return self
 
     def predict(self, arch: ArchLike) -> Prediction:
         codes, resolution = self._skim(arch)
@@ -175,7 +183,7 @@ class Table:
             "low_ms": factor and ms / factor,
             "high_ms": factor and ms * factor,
             "source": "table",
-            "table": self.id,
+            "table": self._cited,
         }
 
     def breakdown(self, arch: ArchLike) -> dict[str, float]:
@@ -240,13 +248,25 @@ class Table:
     def _hole(self, arch: Encoded) -> NotCoveredError:
         rows = self.layout.rows_of(arch[None])[0]
         at = next(at for at, row in enumerate(rows) if row >= 0 and np.isnan(self.row_ms[row]))
+        unpriced = self.document["source"].get("unpriced")
+        advice = (
+            f"The kernel table lacks {listing(unpriced)}; `latlab model` writes a net to --cover"
+            if unpriced
+            else "Measure nets that contain this block, or build a new table"
+        )
         return NotCoveredError(
             f"this table has no number for {self.layout.slots[at].name} of "
             f"{self.space.texts(arch[None])[0]}: {describe(self.layout.recipes[rows[at]])}. "
-            "Measure nets that contain this block, or build a new table"
+            + advice
         )
 
 
+def heading(document: dict[str, Any]) -> dict[str, Any]:
+    """The part of a summary that every kind of table has."""
+    shown = {key: document[key] for key in ("id", "created", "target", "source", "error")}
+    return shown | {"device": document["target"] and document["target"]["device"]}
+
+
 def describe(recipe: Recipe) -> str:
-    params = ", ".join(f"{name} {value}" for name, value in recipe.params)
+    params = ", ".join(f"{name} {value}" for name, value in recipe.shown.items())
     return f"{recipe.block} ({params}) on {'x'.join(map(str, recipe.input))}"

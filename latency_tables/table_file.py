@@ -1,21 +1,26 @@
-"""The table file: plain JSON that holds all it takes to price an arch."""
+"""The table file: plain JSON that holds all it takes to price an arch or a model."""
 
 import json
 import re
 from datetime import UTC, datetime
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from latency_tables.digest import NAME, digest
+from latency_tables.digest import NAME, SPACE_NAME, digest
 from latency_tables.disk import read_bytes, write_whole
 from latency_tables.errors import InputError, excerpt
 from latency_tables.network.blocks import Recipe, make_block
 from latency_tables.spaces.layout import EMPTY, Layout, SlotRows
 from latency_tables.spaces.space import Space
 from latency_tables.table import Floats, Spread, Table
+
+if TYPE_CHECKING:
+    from latency_tables.kernels.table import KernelTable
+
+AnyTable: TypeAlias = "Table | KernelTable"
 
 FORMAT, VERSION = "latlab-table", 1
 MAX_TABLE_BYTES = 32 * 2**20
@@ -26,15 +31,15 @@ _TARGET_KEYS = {
 }  # fmt: skip
 
 
-def load_table(path: str | PathLike[str]) -> Table:
+def load_table(path: str | PathLike[str]) -> AnyTable:
     return parse_table(read_bytes(Path(path), MAX_TABLE_BYTES), str(path))
 
 
-def save_table(table: Table, path: str | PathLike[str]) -> None:
+def save_table(table: AnyTable, path: str | PathLike[str]) -> None:
     write_whole(Path(path), table_bytes(table))
 
 
-def table_bytes(table: Table) -> bytes:
+def table_bytes(table: AnyTable) -> bytes:
     """One line for each row, slot and test net, so that the file can be read and compared."""
     parts = []
     for name, value in table.document.items():
@@ -44,7 +49,7 @@ def table_bytes(table: Table) -> bytes:
     return ("{\n" + ",\n".join(parts) + "\n}\n").encode()
 
 
-def parse_table(content: bytes | str, name: str = "the table") -> Table:
+def parse_table(content: bytes | str, name: str = "the table") -> AnyTable:
     try:
         document = json.loads(content, parse_constant=_no_number)
     except (ValueError, RecursionError) as error:
@@ -53,14 +58,15 @@ def parse_table(content: bytes | str, name: str = "the table") -> Table:
         ) from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise InputError(f'{name} is not a latlab table: it lacks "format": "{FORMAT}"')
-    if document.get("version") != VERSION or document.get("model") != "sum":
+    if document.get("version") != VERSION or document.get("model") not in ("sum", "kernels"):
         raise InputError(
             f"{name} is {FORMAT} version {excerpt(document.get('version'))} with a "
             f"{excerpt(document.get('model'))} model; this latlab reads version {VERSION} "
-            "with a 'sum' model. Upgrade latlab"
+            "with a 'sum' or 'kernels' model. Upgrade latlab"
         )
     try:
-        return _read(document)
+        _check_heading(document)
+        return _read(document) if document["model"] == "sum" else _read_kernels(document)
     except KeyError as error:
         raise InputError(f"{name} is damaged: it lacks {error}") from None
     except (TypeError, ValueError, IndexError, AttributeError, OverflowError) as error:
@@ -73,12 +79,14 @@ def _no_number(name: str) -> None:
 
 def _check_heading(document: dict[str, Any]) -> None:
     """The parts that are shown or filed rather than computed with."""
-    target, error = document["target"], document["error"]
+    target, error, interval = document["target"], document["error"], document["interval"]
     shapes = {
         "id": re.fullmatch("[0-9a-f]{16}", document["id"]),
         "created": datetime.fromisoformat(document["created"]),
         "source": isinstance(document["source"], dict),
-        "space": re.fullmatch(r"[a-z0-9][a-z0-9._+=(),-]{0,255}", document["space"]["name"]),
+        "space": document["model"] != "sum" or re.fullmatch(SPACE_NAME, document["space"]["name"]),
+        "interval": interval is None
+        or (0 <= interval["relative"] < 10 and 0 < interval["reach"] < 100),
         "target": target is None
         or (target.keys() >= _TARGET_KEYS and re.fullmatch(NAME, target["device"])),
         "error": error is None or (error["mean_percent"] >= 0 and error["nets"] > 0),
@@ -89,8 +97,15 @@ def _check_heading(document: dict[str, Any]) -> None:
         raise ValueError(f"its {part} is malformed")
 
 
+def _read_kernels(document: dict[str, Any]) -> "KernelTable":
+    from latency_tables.kernels.table import KernelTable
+
+    if not (document["target"] and document["error"]):
+        raise ValueError("a kernel table has a target and an error")
+    return KernelTable(document)
+
+
 def _read(document: dict[str, Any]) -> Table:
-    _check_heading(document)
     space, rows = Space(document["space"]), document["rows"]
     row_ms = np.array([np.nan if row["ms"] is None else row["ms"] for row in rows], dtype=float)
     known = np.array([row["ms"] is not None for row in rows], dtype=bool)
@@ -115,8 +130,6 @@ def _read(document: dict[str, Any]) -> Table:
             [own.sum(), shared.sum(axis=1).sum(), spread.relative, spread.reach]
         ).all():
             raise ValueError("its interval is not a number")
-        if not (0 <= spread.relative < 10 and 0 < spread.reach < 100):
-            raise ValueError("its interval is out of range")
     recipes = [Recipe.of(row["block"], row["params"], row["input"]) for row in rows]
     return Table(document, Layout(space, recipes, slots), row_ms, spread)
 
@@ -136,15 +149,16 @@ def make_table(
     lone_ms: Floats | None = None,
     references: list[dict[str, Any]] | None = None,
     test: list[dict[str, Any]] | None = None,
+    stamp: dict[str, str] | None = None,
 ) -> Table:
-    """NaN in `row_ms` is a row with no number."""
+    """NaN in `row_ms` is a row with no number. `stamp` sets its id and its time."""
     rows = []
     for at, recipe in enumerate(layout.recipes):
         block = make_block(recipe)
         row: dict[str, Any] = {
             "key": block.key,
             "block": recipe.block,
-            "params": dict(recipe.params),
+            "params": recipe.shown,
             "input": recipe.input,
             "output": block.output,
             "ms": None if np.isnan(row_ms[at]) else float(row_ms[at]),
@@ -156,8 +170,6 @@ def make_table(
             row["shared_ms"] = [_rounded(value, 3) for value in spread.shared_ms[at]]
         rows.append(row)
     content = {
-        "created": datetime.now(UTC).isoformat(timespec="seconds"),
-        "model": "sum",
         "target": target,
         "source": source,
         "error": error,
@@ -171,5 +183,16 @@ def make_table(
         "references": references or [],
         "test": test or [],
     }
-    document = {"format": FORMAT, "version": VERSION, "id": digest(content)} | content
-    return parse_table(json.dumps(document, allow_nan=False))
+    return _read(_document("sum", content) | (stamp or {}))
+
+
+def make_kernel_table(content: dict[str, Any]) -> "KernelTable":
+    return _read_kernels(_document("kernels", content))
+
+
+def _document(model: str, content: dict[str, Any]) -> dict[str, Any]:
+    """As it will be once written and read again."""
+    created = datetime.now(UTC).isoformat(timespec="seconds")
+    head = {"format": FORMAT, "version": VERSION, "id": "", "created": created, "model": model}
+    document = head | {name: part for name, part in content.items() if name not in head}
+    return dict(json.loads(json.dumps(document | {"id": digest(document)}, allow_nan=False)))

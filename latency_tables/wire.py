@@ -1,5 +1,6 @@
 """What agents and the server say to each other."""
 
+from collections.abc import Mapping
 from statistics import median
 from typing import Annotated, Any, Literal, Self
 
@@ -12,6 +13,7 @@ MAX_LEASE_ITEMS = 256
 MAX_SAMPLES = 10_000
 MAX_LOG_CHARS = 8_000
 MAX_WAIT_S = 600.0
+MAX_KERNELS = 50_000
 
 DeviceName = Annotated[str, StringConstraints(pattern=NAME)]
 Text = Annotated[str, StringConstraints(max_length=256, pattern=r"^[^\x00-\x1f]*$")]
@@ -22,6 +24,8 @@ RowId = Annotated[int, Field(ge=0, lt=2**62)]
 Readings = Annotated[dict[Text, bool | int | float | Text], Field(max_length=64)]
 Precision = Literal["fp32", "fp16", "int8"]
 Statistic = Literal["median", "mean"]
+ModelId = Annotated[str, StringConstraints(pattern="^[0-9a-f]{64}$")]  # the SHA-256 of the file
+Dims = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(max_length=16)]
 
 
 class Message(BaseModel):
@@ -57,6 +61,18 @@ class Summary(Message):
     runs: int | None = Field(None, ge=1, le=10**9)
 
 
+class KernelTime(Message):
+    """One kernel that really ran. A change of memory layout stands for no node."""
+
+    kernel: str
+    nodes: list[str]
+    shape: Dims
+    ms: float = Field(ge=0, lt=1e8)
+    # Whether its tensors are in a layout of the runtime's own, such as onnxruntime's NCHWc.
+    reads_blocked: bool = False
+    writes_blocked: bool = False
+
+
 class Visit(Message):
     """One measurement: raw timings or a summary, and the conditions at the time."""
 
@@ -64,6 +80,8 @@ class Visit(Message):
     summary: Summary | None = None
     crowded: bool = False  # the core stayed slowed by a neighbour, so other visits count first
     conditions: Readings = {}
+    # Taken in runs of their own, since watching kernels slows them.
+    kernels: Annotated[list[KernelTime], Field(max_length=MAX_KERNELS)] | None = None
 
     @model_validator(mode="after")
     def _has_one_form(self) -> Self:
@@ -103,10 +121,19 @@ class LeaseRequest(Message):
     wait_s: float = Field(0, ge=0, le=MAX_WAIT_S)
 
 
+class Upload(Message):
+    """A user's model, which travels as a file."""
+
+    id: ModelId
+    shapes: dict[str, Dims]  # of every input, in order; empty if the file leaves none open
+
+
 class Item(Message):
     id: RowId
-    network: list[dict[str, Any]]
+    network: list[dict[str, Any]] = []
+    model: Upload | None = None  # in the place of a network
     inner: bool = False  # a block, to be timed as it would sit inside a network
+    by_kernel: bool = False
 
 
 class Lease(Message):
@@ -144,3 +171,9 @@ class ModelRequest(Message):
     inner: bool = False
     batch: int = Field(1, ge=1, le=4096)
     precision: Precision = "fp32"
+
+
+def model_format(target: Mapping[str, Any]) -> str | None:
+    """Of the files that a target runs. torch runs none."""
+    formats = {"onnxruntime": "onnx", "tflite": "tflite", "command": target["backend"]}
+    return formats.get(target["runtime"])

@@ -4,13 +4,14 @@ import secrets
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
 from device_agents.agent import Agent
 from device_agents.measurer import Measurer
 from device_agents.settings import Settings
-from latency_tables.errors import DeviceUnavailableError
+from latency_tables.errors import DeviceUnavailableError, LatlabError
+from latency_tables.models.files import ModelSource
 from pfnas_client.client import Client, Json, Progress, Target
 from pfnas_client.home import default_database
 
@@ -44,6 +45,18 @@ class _LocalClient(Client):
         super().__init__(url, token)
         self._url, self._token, self._measurer = url, token, measurer
         self._target = Agent(url, measurer, token).register().id
+        self._uploaded: set[str] = set()
+
+    def upload_model(self, model: ModelSource) -> str:
+        self._uploaded.add(model_id := super().upload_model(model))
+        return model_id
+
+    def close(self) -> None:
+        """The user has the files, so the database keeps no copies."""
+        with suppress(LatlabError):
+            while self._uploaded:
+                self.delete_model(self._uploaded.pop())
+        super().close()
 
     def _on(self, device: str | None, target: Target) -> Json:
         return super()._on(device, target or self._target)

@@ -16,7 +16,7 @@ from starlette.concurrency import run_in_threadpool
 from latency_tables.errors import STATUSES, LatlabError
 from profiler_server.guard import Guard
 from profiler_server.lab import Lab
-from profiler_server.routes import agents, jobs, status, tables
+from profiler_server.routes import agents, jobs, models, status, tables
 
 _WEB = Path(__file__).with_name("web")
 _PAGE_POLICY = {
@@ -42,7 +42,7 @@ def create_app(lab: Lab) -> FastAPI:
         title="latlab", version=metadata.version("latlab"), lifespan=lifespan, redoc_url=None
     )
     app.state.lab = lab
-    for module in (tables, agents, jobs, status):  # routes are tried in order: /latency is first
+    for module in (tables, agents, jobs, models, status):  # tried in order: /latency is first
         app.router.routes += module.router.routes
     app.mount("/web", StaticFiles(directory=_WEB))
 

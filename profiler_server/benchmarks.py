@@ -1,9 +1,8 @@
-"""Benchmark jobs: visits to submitted archs, and one result for each."""
+"""Benchmark jobs: visits to submitted archs or to a model, and one result for each."""
 
 import random
 from collections import defaultdict
-from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import sqlalchemy as sa
@@ -17,6 +16,9 @@ from profiler_server.storage.database import upsert
 from profiler_server.storage.schema import jobs, latencies
 
 MAX_VISITS_IN_A_JOB = 200_000
+MAX_PROFILED = 200
+MODEL = "(model)"  # stands where a job's space would
+_PROFILES = 3
 _FIGURES = ("latency_ms", "low_ms", "high_ms", "visits", "measured_at")
 _MEDIAN_SPREAD = 1.2533  # a median varies this much more than a mean
 
@@ -37,27 +39,43 @@ def read_entries(space: Space, archs: list[Any]) -> list[Entry]:
     return entries
 
 
+class Asked(NamedTuple):
+    entries: list[Entry]  # each has a `network`, which tells equal ones, or an `error`
+    space: str = MODEL
+    space_id: str | None = None
+    recipe: dict[str, Any] | None = None  # of a model
+
+
+def of_model(upload: dict[str, Any], shapes: dict[str, list[int]]) -> Asked:
+    entry = {"model": upload["id"], "shapes": shapes, "network": digest([upload["id"], shapes])}
+    return Asked([entry], recipe={"model": upload})
+
+
 def submit(
-    db: sa.Connection, target_id: str, space: Space, entries: list[Entry], visits: int, fresh: bool,
+    db: sa.Connection, target_id: str, asked: Asked, visits: int, fresh: bool, per_op: bool,
     now: float,
 ) -> str:  # fmt: skip
-    key = None if fresh else digest([target_id, space.name, entries, visits])
+    key = None if fresh else digest([target_id, asked, visits, per_op])
     if key and (running := queue.open_with_key(db, key)):
         return running
-    labels = {entry["network"]: entry["arch"] for entry in entries if "network" in entry}
-    known = {} if fresh else _cached(db, target_id, list(labels), visits)
+    labels: dict[str, str] = {
+        e["network"]: e.get("arch") or e["network"] for e in asked.entries if "network" in e
+    }
+    known = {} if fresh or per_op else _cached(db, target_id, list(labels), visits)
     wanted = [label for network, label in labels.items() if network not in known]
     if len(wanted) * visits > MAX_VISITS_IN_A_JOB:
         raise InputError(f"archs times visits may be at most {MAX_VISITS_IN_A_JOB:,} in one job")
+    if per_op and len(wanted) > MAX_PROFILED:
+        raise InputError(f"per_op takes at most {MAX_PROFILED} archs in one job")
     # Shuffled passes, so that a disturbance cannot hit every visit of one net.
     work = [
-        queue.NewItem("bench", label)
-        for _ in range(visits)
+        queue.NewItem(role, label, asked.recipe)
+        for role in ["bench"] * visits + ["profile"] * (min(visits, _PROFILES) * per_op)
         for label in random.sample(wanted, len(wanted))
     ]
-    request = {"entries": entries, "labels": labels, "known": known}
-    job = {"kind": "benchmark", "target_id": target_id, "space": space.name, "request_key": key}
-    job_id = queue.submit(db, work, now, request=request, **job)
+    request = {"entries": asked.entries, "labels": labels, "known": known}
+    job = {"kind": "benchmark", "target_id": target_id, "request_key": key, "request": request}
+    job_id = queue.submit(db, work, now, space=asked.space, space_id=asked.space_id, **job)
     if not work:
         queue.finish(db, job_id, "done", result=conclude(db, job_id))
     return job_id
@@ -65,9 +83,14 @@ def submit(
 
 def conclude(db: sa.Connection, job_id: str) -> list[Entry]:
     job = queue.find(db, job_id, jobs.c.request)
-    visits = defaultdict(list)
+    visits, profiles, unprofiled = defaultdict(list), defaultdict(list), {}
     for outcome in queue.outcomes(db, job_id):
-        visits[outcome.label].append(outcome)
+        if outcome.role == "bench":
+            visits[outcome.label].append(outcome)
+        elif outcome.error:
+            unprofiled[outcome.label] = {"error": f"its kernels were not timed: {outcome.error}"}
+    for label, kernels in queue.profiles(db, job_id):
+        profiles[label].append(kernels)
     labels, known = job.request["labels"], job.request["known"]
     new = {network: _figures(visits[label]) for network, label in labels.items() if label in visits}
     common = {"target_id": job.target_id, "space": job.space}
@@ -80,31 +103,26 @@ def conclude(db: sa.Connection, job_id: str) -> list[Entry]:
     blank = dict.fromkeys(_FIGURES[:3])
     results = []
     for entry in job.request["entries"]:
-        network = entry.get("network")
-        found = new.get(network) or known.get(network) or {"error": entry["error"]}
-        marks = {"source": "measured", "cached": network in known}
-        results.append({"arch": entry["arch"]} | blank | marks | found)
+        network = entry.pop("network", None)
+        found, label = new.get(network) or known.get(network) or {}, labels.get(network)
+        results.append(entry | blank | {"source": "measured", "cached": network in known} | found)
+        if profiles[label] and found.get("latency_ms"):
+            results[-1]["kernels"] = _breakdown(profiles[label], found["latency_ms"])
+        elif found.get("latency_ms"):
+            results[-1] |= unprofiled.get(label, {})
     return results
 
 
-def recent(
-    db: sa.Connection, target_id: str, space: Space, count: int
-) -> list[tuple[str, float, float]]:
-    """The latest results at the space's resolutions: arch, milliseconds and when."""
-    c = latencies.c
-    query = sa.select(c.arch, c.latency_ms, c.measured_at).order_by(c.measured_at.desc())
-    query = query.where(c.target_id == target_id, c.space == space.name).limit(4 * count)
-    sizes = tuple(f"@{resolution}" for resolution in space.resolutions)
-    return list(
-        islice(
-            (
-                (row.arch, row.latency_ms, row.measured_at)
-                for row in db.execute(query)
-                if row.arch.endswith(sizes)
-            ),
-            count,
-        )
-    )
+def _breakdown(profiles: list[list[Entry]], total_ms: float) -> list[Entry]:
+    """Each kernel's share of the undisturbed total, and what it took while it was watched."""
+    alike = [profile for profile in profiles if len(profile) == len(profiles[0])]
+    ms = np.median([[kernel["ms"] for kernel in profile] for profile in alike], axis=0)
+    shares = total_ms * ms / max(ms.sum(), 1e-12)
+    return [
+        {key: kernel[key] for key in ("kernel", "nodes", "shape")}
+        | {"latency_ms": share, "profiled_ms": own}
+        for kernel, own, share in zip(profiles[0], ms.tolist(), shares.tolist(), strict=True)
+    ]
 
 
 def _cached(

@@ -1,5 +1,6 @@
 """Table jobs: between two rounds of measuring, some server plans the next or fits the table."""
 
+import json
 import logging
 import multiprocessing
 import os
@@ -7,6 +8,7 @@ import secrets
 import signal
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import (
     BrokenExecutor,
     Executor,
@@ -15,44 +17,26 @@ from concurrent.futures import (
     wait,
 )
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-import sqlalchemy as sa
-
-from latency_tables.digest import digest
 from latency_tables.errors import LatlabError
-from latency_tables.spaces.catalog import get_space
+from latency_tables.kernels import OPS
+from latency_tables.models.graph import ModelGraph
 from latency_tables.spaces.space import Space
-from latency_tables.table_file import parse_table, table_bytes
-from profiler_server import benchmarks, catalogue, devices, queue
+from latency_tables.table_file import AnyTable, parse_table, table_bytes
+from profiler_server import catalogue, devices, queue
+from profiler_server.spaces import Spaces
 from profiler_server.storage.database import Database
 
 if TYPE_CHECKING:
-    from latency_tables.building.planner import Planner
+    from latency_tables.building.planner import Planner, Round
+    from latency_tables.kernels.table import KernelTable
 
 log = logging.getLogger("latlab.server")
 
-_REUSED_RESULTS = 600
 _PLANNER_LEASE_S = 6.0
 
-Step = tuple[list[queue.NewItem], float] | bytes  # a round and the budget, or the table
-
-
-def submit(
-    db: sa.Connection, target_id: str, space: Space, seconds: float | None, now: float
-) -> tuple[str, bool]:
-    """The job, and whether it was already under way."""
-    key = digest([target_id, space.key, space.resolutions, seconds])
-    if running := queue.open_with_key(db, key):
-        return running, True
-    request = {
-        "resolutions": space.resolutions,
-        "seconds": seconds,
-        "seed": secrets.randbits(48),
-        "reused": benchmarks.recent(db, target_id, space, _REUSED_RESULTS),
-    }
-    job = {"kind": "table", "target_id": target_id, "space": space.name, "request_key": key}
-    return queue.submit(db, [], now, request=request, budget_s=seconds, **job), False
+Step = tuple[list[queue.NewItem], float | None] | bytes  # a round and the budget, or the table
 
 
 def planning_pool(own_process: bool) -> Executor:
@@ -62,7 +46,9 @@ def planning_pool(own_process: bool) -> Executor:
     return ThreadPoolExecutor(1)
 
 
-def plan_one(database: Database, pool: Executor) -> queue.Job | None:
+def plan_one(
+    database: Database, spaces: Spaces, shelf: catalogue.Shelf, pool: Executor
+) -> queue.Job | None:
     """Moves on one build that is between rounds, if there is one."""
     with database.read() as db:
         if db.scalar(queue.unplanned(time.time())) is None:
@@ -75,7 +61,13 @@ def plan_one(database: Database, pool: Executor) -> queue.Job | None:
     with database.read() as db:
         timings = [tuple(row) for row in queue.outcomes(db, job.id)]
         target = devices.find(db, job.target_id).settings
-    future = pool.submit(_next_step, job.space, job.request, timings, target)
+        profiles = queue.profiles(db, job.id)
+    if job.space == OPS:
+        base = job.request["base"] and shelf.content(job.request["base"])
+        future = pool.submit(_next_kernel_step, job.request, timings, target, profiles, base)
+    else:
+        spec = json.dumps(spaces.of_job(job.space, job.space_id).spec)
+        future = pool.submit(_next_step, spec, job.request, timings, target)
     while wait([future], _PLANNER_LEASE_S / 3).not_done:
         with database.write() as db:
             queue.keep_planning(db, job.id, token, time.time() + _PLANNER_LEASE_S)
@@ -90,8 +82,11 @@ def plan_one(database: Database, pool: Executor) -> queue.Job | None:
             return job
         if table:
             catalogue.store(db, table, None, time.time())
-            queue.finish(db, job.id, "done", result={"table": table.id})
             log.info("job %s built table %s", job.id, table.id)
+            if job.request.get("cover") and not job.request["base"]:
+                queue.plan_again(db, job.id, job.request | {"base": table.id})
+            else:
+                queue.finish(db, job.id, "done", result={"table": table.id})
         elif isinstance(step, tuple):
             queue.start_round(db, job.id, *step, time.time())
         else:
@@ -104,29 +99,47 @@ def plan_one(database: Database, pool: Executor) -> queue.Job | None:
 
 
 def _next_step(
-    space: str, request: dict[str, Any], rows: list[tuple[Any, ...]], target: dict[str, Any]
+    spec: str, request: dict[str, Any], rows: list[tuple[Any, ...]], target: dict[str, Any]
 ) -> Step:
-    from threadpoolctl import threadpool_limits
-
     from latency_tables.building.evidence import Timing
 
-    planner = _planner(space, tuple(request["resolutions"]), request["seconds"], request["seed"])
-    timings = [Timing(*row) for row in rows] + [Timing("reused", *old) for old in request["reused"]]
+    planner = _planner(spec, tuple(request["resolutions"]), request["seconds"], request["seed"])
+    timings = [Timing(*row) for row in (*rows, *request.get("borrowed", ()))]
+    return _step(lambda: planner.next_round(timings), lambda: planner.table(timings, target))
+
+
+def _next_kernel_step(
+    request: dict[str, Any], rows: list[tuple[Any, ...]], target: dict[str, Any],
+    profiles: list[Any], base: bytes | None,
+) -> Step:  # fmt: skip
+    from latency_tables.building.evidence import Timing
+    from latency_tables.kernels.building import KernelPlanner
+    from latency_tables.kernels.covering import Cover
+
+    planner: Cover | KernelPlanner = KernelPlanner(target, request["seconds"], request["seed"])
+    if base:
+        models = [(upload, ModelGraph.from_plain(graph)) for upload, graph in request["cover"]]
+        planner = Cover(cast("KernelTable", parse_table(base)), models)
+    timings = [Timing(*row) for row in rows]
+    return _step(lambda: planner.next_round(timings), lambda: planner.table(timings, profiles))
+
+
+def _step(next_round: Callable[[], "Round"], table: Callable[[], AnyTable]) -> Step:
+    from threadpoolctl import threadpool_limits
+
     # More threads would spin on after the fit, beside the next measurement.
     with threadpool_limits(1):
-        work, budget_s = planner.next_round(timings)
-        if not work:
-            return table_bytes(planner.table(timings, target))
-    return [queue.NewItem(*each) for each in work], budget_s
+        work, budget_s = next_round()
+        return ([queue.NewItem(*each) for each in work], budget_s) if work else table_bytes(table())
 
 
 @lru_cache(maxsize=8)
 def _planner(
-    space: str, resolutions: tuple[int, ...], seconds: float | None, seed: int
+    spec: str, resolutions: tuple[int, ...], seconds: float | None, seed: int
 ) -> "Planner":
     from latency_tables.building.planner import Planner
 
-    return Planner(get_space(space).at(resolutions), seconds, seed)
+    return Planner(Space(json.loads(spec)).at(resolutions), seconds, seed)
 
 
 def _become_helper() -> None:

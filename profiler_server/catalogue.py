@@ -1,18 +1,23 @@
 """Stored tables, and which of them a query means."""
 
 import json
+import tempfile
 from functools import lru_cache
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 import sqlalchemy as sa
 
 from latency_tables.digest import digest
 from latency_tables.errors import ConflictError, InputError, NotFoundError, excerpt, listing
 from latency_tables.formats import formats_of
-from latency_tables.spaces.catalog import is_space, plain_name, space_names
+from latency_tables.kernels import OPS
+from latency_tables.spaces.catalog import plain_name, space_names
+from latency_tables.spaces.space import Space
 from latency_tables.table import Table
-from latency_tables.table_file import parse_table, table_bytes
-from profiler_server import devices
+from latency_tables.table_file import AnyTable, parse_table, table_bytes
+from profiler_server import confined, devices
+from profiler_server.spaces import latest_ids
 from profiler_server.storage.database import Database, upsert
 from profiler_server.storage.schema import tables
 
@@ -21,7 +26,7 @@ Summary = dict[str, Any]
 _TABLES_IN_MEMORY = 16
 
 
-def store(db: sa.Connection, table: Table, device: str | None, now: float) -> Summary:
+def store(db: sa.Connection, table: AnyTable, device: str | None, now: float) -> Summary:
     """Under another `device` than the one it was measured on, it is stored as a copy."""
     if device and device != table.summary()["device"]:
         moved = {
@@ -50,6 +55,7 @@ class Catalogue:
         )
         self.summaries: list[Summary] = [row.summary for row in stored]
         self._current = {name: known[0].id for name, known in devices.by_device(db, now).items()}
+        self._spaces = {*space_names(), *latest_ids(db), *(s["space"] for s in self.summaries), OPS}
         self.choose = lru_cache(maxsize=256)(self._choose)
 
     def find(self, table_id: str) -> Summary:
@@ -62,20 +68,28 @@ class Catalogue:
     def _choose(
         self, device: str | None, space: str | None, target: str | None, table_id: str | None
     ) -> Summary:
-        """`target` is an id, or settings as JSON."""
+        """`target` is an id, or settings as JSON. A kernel table stands in for any space's."""
         wanted = read_target(target)
         devices.require_device(
             device, {*self._current, *(s["device"] for s in self.summaries)} - {None}
         )
-        spaces = sorted({*space_names(), *(s["space"] for s in self.summaries)})
-        if space is not None and (space := plain_name(space)) not in spaces and not is_space(space):
-            raise NotFoundError(f"unknown space {excerpt(space)}; there are {listing(spaces)}")
+        if (
+            space is not None
+            and not {space := plain_name(space), space.partition("+")[0]} & self._spaces
+        ):
+            known = listing(sorted(self._spaces))
+            raise NotFoundError(f"unknown space {excerpt(space)}; there are {known}")
         pool = [self.find(table_id)] if table_id else self.summaries
-        named = [s for s in pool if device in (None, s["device"]) and space in (None, s["space"])]
+        named = [
+            s
+            for s in pool
+            if device in (None, s["device"]) and (space is None or s["space"] in (space, OPS))
+        ]
         fitting = [s for s in named if devices.matches(s["target_id"], s["target"], wanted)]
         if not table_id:
             current = [s for s in fitting if self._is_current(s)]
             fitting = current if current or wanted is None else fitting
+        fitting = [s for s in fitting if s["space"] != OPS] or fitting
         if not fitting:
             if table_id:
                 raise NotFoundError(f"table {table_id} is not that: it is of {_choices(pool)}")
@@ -109,7 +123,8 @@ class Shelf:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self.parsed: dict[str, Table] = {}
+        self.parsed: dict[str, AnyTable] = {}
+        self._derived = lru_cache(maxsize=_TABLES_IN_MEMORY)(self._derive)
 
     def content(self, table_id: str) -> bytes:
         with self._database.read() as db:
@@ -117,10 +132,22 @@ class Shelf:
                 db.scalars(sa.select(tables.c.content).where(tables.c.id == table_id)).one()
             )
 
-    def load(self, table_id: str) -> Table:
+    def load(self, table_id: str) -> AnyTable:
         table = self.parsed.get(table_id) or parse_table(self.content(table_id))
         self.parsed = dict([*self.parsed.items(), (table_id, table)][-_TABLES_IN_MEMORY:])
         return table
+
+    def on(self, table_id: str, space: Space) -> Table:
+        """A kernel table's prices for the blocks of a space."""
+        return self._derived(table_id, space, space.resolutions)
+
+    def _derive(self, table_id: str, space: Space, _resolutions: tuple[int, ...]) -> Table:
+        # Its blocks may hold ONNX that a user wrote.
+        with tempfile.TemporaryDirectory(prefix="latlab-") as folder:
+            (file := Path(folder) / "table.json").write_bytes(self.content(table_id))
+            return cast(
+                "Table", parse_table(json.dumps(confined.run("blocks", file, spec=space.spec)))
+            )
 
 
 def read_target(text: str | None) -> devices.Wanted:

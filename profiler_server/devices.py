@@ -6,7 +6,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from latency_tables.errors import ConflictError, InputError, NotFoundError, excerpt, listing
-from latency_tables.wire import Target
+from latency_tables.spaces.space import Space
+from latency_tables.wire import Target, model_format
 from profiler_server import queue
 from profiler_server.storage.database import upsert
 from profiler_server.storage.schema import targets
@@ -115,3 +116,11 @@ def resolve(db: sa.Connection, device: str | None, wanted: Wanted, now: float) -
         options = (describe(t.id, t.settings) for known in devices.values() for t in known)
         raise NotFoundError(f"no agent has offered {excerpt(wanted)}; there are {listing(options)}")
     return next(iter(fitting.values()))[0]
+
+
+def require_fit(space: Space, target: Mapping[str, Any]) -> None:
+    if "exports" in space.spec and (model_format(target), target["precision"]) != ("onnx", "fp32"):
+        raise InputError(
+            f"{space.name} is made of torch modules, which are measured as fp32 ONNX; "
+            f"{target['device']} runs {target['runtime']} in {target['precision']}"
+        )

@@ -3,10 +3,12 @@
 import re
 from functools import lru_cache
 
+from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from latency_tables.addresses import is_loopback
+from latency_tables.models.files import MAX_MODEL_BYTES
 from latency_tables.table_file import MAX_TABLE_BYTES
 from profiler_server import tokens
 from profiler_server.lab import Lab
@@ -15,6 +17,7 @@ MAX_BODY_BYTES = MAX_TABLE_BYTES
 # Parsed, a byte of JSON can take a hundred of memory. These keep a body under 250 MB.
 MAX_CONTAINERS, MAX_VALUES = 600_000, 6_000_000
 
+_FORM_BYTES = 2**16  # beside its file
 _PUBLIC = ("/", "/healthz", "/docs", "/openapi.json")
 _FOREIGN = "a page from another site may not use this server"
 
@@ -39,9 +42,12 @@ class Guard:
         headers = dict(scope["headers"])
         try:
             scope["caller"] = self._caller(scope, headers)
-            if scope["method"] in ("POST", "PUT"):
+            scope["form"] = headers.get(b"content-type", b"").lower().startswith(b"multipart/form")
+            if scope["form"] or (scope["method"], scope["path"]) == ("PUT", "/models"):
+                receive = _streamed(headers, receive)
+            elif scope["method"] in ("POST", "PUT"):
                 receive = await _buffered(headers, receive)
-                # Every body is JSON, so `curl -d` needs no header. Browsers were checked above.
+                # Any other body is JSON, so `curl -d` needs no header. Browsers were checked above.
                 scope["headers"] = [*(headers | {b"content-type": b"application/json"}).items()]
         except _RefusedError as refusal:
             status, detail = refusal.args
@@ -87,6 +93,22 @@ def _names_loopback(host: str) -> bool:
 
 def _netloc(origin: bytes) -> str:
     return origin.decode("latin-1").partition("://")[2]
+
+
+def _streamed(headers: dict[bytes, bytes], receive: Receive) -> Receive:
+    problem = f"a model may be at most {MAX_MODEL_BYTES // 2**20} MB"
+    left = MAX_MODEL_BYTES + _FORM_BYTES
+    if int(headers.get(b"content-length", 0)) > left:
+        raise _RefusedError(413, problem)
+
+    async def counted() -> Message:
+        nonlocal left
+        message = await receive()
+        if (left := left - len(message.get("body", b""))) < 0:
+            raise HTTPException(413, problem)
+        return message
+
+    return counted
 
 
 async def _buffered(headers: dict[bytes, bytes], receive: Receive) -> Receive:

@@ -13,7 +13,9 @@ import sqlalchemy as sa
 from profiler_server import benchmarks, builds, queue, tokens
 from profiler_server.catalogue import Catalogue, Shelf
 from profiler_server.signals import Signals
+from profiler_server.spaces import Spaces
 from profiler_server.storage.database import Database
+from profiler_server.uploads import Uploads
 
 log = logging.getLogger("latlab.server")
 
@@ -32,6 +34,7 @@ class Lab:
     def __init__(self, database: Database, options: Options) -> None:
         self.database, self.options = database, options
         self.shelf, self.signals = Shelf(database), Signals()
+        self.spaces, self.uploads = Spaces(database), Uploads(database)
         self.responses: Counter[int] = Counter()
         self.reported_visits = 0
         self._stopping, self._to_plan = threading.Event(), threading.Event()
@@ -81,7 +84,7 @@ class Lab:
         self._to_plan.clear()
         try:
             while not self._stopping.is_set() and (
-                job := builds.plan_one(self.database, self._pool)
+                job := builds.plan_one(self.database, self.spaces, self.shelf, self._pool)
             ):
                 self.refresh()
                 self.changed(job.id, job.target_id)
@@ -91,6 +94,7 @@ class Lab:
 
     def _sweep(self) -> None:
         self.refresh()
+        self.uploads.sweep(time.time())
         with self.database.read() as db:
             overdue = queue.overdue(db, time.time())
         for job_id in overdue:

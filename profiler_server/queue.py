@@ -34,7 +34,7 @@ class NewItem(NamedTuple):
 
 class Leased(NamedTuple):
     token: str
-    space: str
+    job: sa.Row[Any]  # its space, space_id and target_id
     items: list[sa.Row[Any]]
 
 
@@ -93,11 +93,11 @@ def lease(
         .values(
             state="leased", token=token, expires_at=now + lease_s, attempts=items.c.attempts + 1
         )
-        .returning(items.c.id, items.c.label, items.c.recipe)
+        .returning(items.c.id, items.c.role, items.c.label, items.c.recipe)
     )
     claimed = sorted(db.execute(claim), key=lambda item: item.id)
     _change(db, job.id, status="running", turn=_turn(job.id, now))
-    return Leased(token, job.space, claimed) if claimed else None
+    return Leased(token, job, claimed) if claimed else None
 
 
 def holder(db: sa.Connection, token: str) -> Job | None:
@@ -169,12 +169,17 @@ def keep_planning(db: sa.Connection, job_id: str, token: str, until: float) -> b
 
 
 def start_round(
-    db: sa.Connection, job_id: str, work: list[NewItem], budget_s: float, now: float
+    db: sa.Connection, job_id: str, work: list[NewItem], budget_s: float | None, now: float
 ) -> None:
     _add(db, job_id, work)
     counts = {"total_items": jobs.c.total_items + len(work), "open_items": len(work)}
     free = {"planner_token": None, "planner_expires_at": None}
     _change(db, job_id, status="running", turn=now, budget_s=budget_s, **counts, **free)
+
+
+def plan_again(db: sa.Connection, job_id: str, request: dict[str, Any]) -> None:
+    """For a build that has made one table, and goes on from it."""
+    _change(db, job_id, request=request, planner_token=None, planner_expires_at=None)
 
 
 def finish(db: sa.Connection, job_id: str, status: str, **values: Any) -> None:
@@ -195,6 +200,14 @@ def outcomes(db: sa.Connection, job_id: str) -> list[sa.Row[Any]]:
     return list(db.execute(query))
 
 
+def profiles(db: sa.Connection, job_id: str) -> list[tuple[str, list[dict[str, Any]]]]:
+    """The label and the kernels of each visit that timed them, in the order they were made."""
+    m = measurements.c
+    query = sa.select(items.c.label, m.visit).join_from(items, measurements).order_by(m.measured_at)
+    query = query.where(items.c.job_id == job_id, items.c.role == "profile", m.error.is_(None))
+    return [(label, visit["kernels"] or []) for label, visit in db.execute(query)]
+
+
 def _advance(
     db: sa.Connection, job: Job, closed: int, cost_s: float, now: float, conclude: Conclude
 ) -> None:
@@ -210,7 +223,8 @@ def _advance(
 
 def _next_job(target_id: str, only: str | None) -> sa.Select[Any]:
     waiting = jobs.c.target_id == target_id, jobs.c.turn.is_not(None)
-    query = sa.select(jobs.c.id, jobs.c.space).where(*waiting).order_by(jobs.c.turn).limit(1)
+    query = sa.select(*jobs.c["id", "space", "space_id", "target_id"]).where(*waiting)
+    query = query.order_by(jobs.c.turn).limit(1)
     return query.where(jobs.c.id == only) if only else query
 
 

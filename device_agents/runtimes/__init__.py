@@ -5,6 +5,7 @@ from importlib import import_module
 from device_agents.runtimes.base import Runtime
 from device_agents.settings import Settings
 from latency_tables.errors import InputError, listing
+from latency_tables.extras import missing
 
 # name: (module, class, the extra that installs what it needs)
 RUNTIMES = {
@@ -24,8 +25,9 @@ def open_runtime(settings: Settings) -> Runtime:
     try:
         kind: type[Runtime] = getattr(import_module(f"{__name__}.{module}"), name)
     except ModuleNotFoundError as error:
-        wanted = f"latlab's {extra!r} extra: pip install '.[{extra}]'" if extra else error.name
-        raise InputError(f"--runtime {settings.runtime} needs {wanted}") from error
+        if extra:
+            raise missing(extra, f"--runtime {settings.runtime}") from error
+        raise InputError(f"--runtime {settings.runtime} needs: pip install {error.name}") from error
     for option in sorted(settings.special() - kind.accepts):
         where = " on a phone" if on_phone else ""
         raise InputError(

@@ -83,7 +83,7 @@ class Android(Runtime):
             raise DeviceUnavailableError(cause)
         return state
 
-    def _command(self) -> list[str]:
+    def _command(self, task: Task) -> list[str]:
         half = self.settings.precision == "fp16"
         backends: dict[str, dict[str, object]] = {
             "xnnpack": {"use_cpu" if self._compiled_model else "use_xnnpack": True},
@@ -92,11 +92,20 @@ class Android(Runtime):
             "nnapi": {"use_nnapi": True, "nnapi_allow_fp16": half, "disable_nnapi_cpu": True},
         }
         flags = {"graph": "model.tflite", "num_threads": self.settings.threads} | _EFFORT
+        words = [f"--{k}={str(v).lower()}" for k, v in (flags | backends[self.backend]).items()]
+        if task.shapes and not self._compiled_model:
+            sizes = (",".join(map(str, dims)) for dims in task.shapes.values())
+            words += [
+                f"--input_layer={','.join(task.shapes)}",
+                f"--input_layer_shape={':'.join(sizes)}",
+            ]
+        elif task.shapes:
+            raise MeasurementError("an open dimension needs the classic benchmark_model")
         mask = sum(1 << core for core in set(self.cores or ()))
         return [
             *(["taskset", f"{mask:x}"] if mask else []),
             self._program,
-            *(f"--{k}={str(v).lower()}" for k, v in (flags | backends[self.backend]).items()),
+            *words,
         ]
 
     def _measure(self, task: Task) -> Visit:
@@ -105,7 +114,7 @@ class Android(Runtime):
             packed = Path(folder) / "model.tflite.gz"
             packed.write_bytes(gzip.compress(self.model(task), compresslevel=4))
             self._adb.push(packed, f"{FOLDER}/{packed.name}", timeout_s)
-        run = shlex.quote(f"echo $$ > pid; exec {shlex.join(self._command())}")
+        run = shlex.quote(f"echo $$ > pid; exec {shlex.join(self._command(task))}")
         script = (
             f"cd {FOLDER} || exit; {_END_STRAY_RUN}; "
             f"gzip -dc model.tflite.gz > model.tflite && sh -c {run}; "

@@ -1,10 +1,11 @@
 """What a runtime provides. One that runs in this process only has to prepare a callable."""
 
+import re
 import time
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from math import prod
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,12 +15,13 @@ from device_agents import host
 from device_agents.core_watch import CoreWatch
 from device_agents.settings import Settings
 from device_agents.timing import Effort, Run, time_runs
-from latency_tables.errors import InputError
+from latency_tables.errors import InputError, MeasurementError
+from latency_tables.extras import require
 from latency_tables.lowering import LOWERING_VERSION
 from latency_tables.lowering.files import model_bytes
 from latency_tables.network.blocks import Recipe, make_network
 from latency_tables.network.graph import Network
-from latency_tables.wire import Readings, Statistic, Target, Visit
+from latency_tables.wire import KernelTime, Readings, Statistic, Target, Visit
 
 # Run at start, so that a runtime that cannot work says so before it takes any work.
 PROBE = make_network([Recipe.of("conv", {"out": 16, "kernel": 3, "act": "relu"}, (16, 32, 32))])
@@ -29,15 +31,17 @@ _NOISE = np.random.default_rng(0).standard_normal(65_521).astype(np.float32)
 
 @dataclass(frozen=True)
 class Task:
-    network: Network
+    network: Network = PROBE
     inner: bool = False
-    file: Path | None = None  # the model, where it was written elsewhere
+    content: bytes | None = None  # a user's model, or the network's as it was written elsewhere
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)  # of a user's inputs
 
 
 class Runtime(ABC):
     accepts: ClassVar[frozenset[str]] = frozenset()  # which of the runtime-specific settings
     model_format: str | None = None
     machine = "this machine"  # agents that name the same machine take turns
+    on_cpu = False  # whether it computes in this process, on its cores
 
     hardware: str
     version: str
@@ -52,12 +56,27 @@ class Runtime(ABC):
     @abstractmethod
     def visit(self, task: Task) -> Visit: ...
 
+    def visit_kernels(self, task: Task, alive: Callable[[], None]) -> Visit:
+        """Where there is no profiler, each kernel is cut out and timed alone."""
+        if self.model_format != "tflite":
+            raise MeasurementError(f"--runtime {self.settings.runtime} cannot time each kernel")
+        require("tflite", "timing each kernel")
+        from latency_tables.models import tflite_reader
+
+        model, kernels = tflite_reader.parse(content := self.model(task)), []
+        tflite_reader.resize(model, content, task.shapes)
+        for nodes, shape, piece in tflite_reader.kernels(model):
+            ms, names = self.visit(Task(content=piece)).latency_ms, [node.name for node in nodes]
+            kernels.append(KernelTime(kernel=nodes[-1].kind, nodes=names, shape=list(shape), ms=ms))
+            alive()
+        return self.visit(task).model_copy(update={"kernels": kernels})
+
     def probe(self, task: Task) -> None:
         self.statistic = self.visit(task).statistic
 
     def model(self, task: Task) -> bytes:
-        if task.file:
-            return task.file.read_bytes()
+        if task.content:
+            return task.content
         batch, precision = self.settings.batch, self.settings.precision
         return model_bytes(task.network, str(self.model_format), batch, precision, task.inner)
 
@@ -107,7 +126,9 @@ class LocalRuntime(Runtime):
         return dict(host.conditions())
 
     def visit(self, task: Task) -> Visit:
-        run = self.prepare(task)
+        return self.timed(self.prepare(task))
+
+    def timed(self, run: Run) -> Visit:
         own_clock = time.thread_time if self.on_cpu and self.settings.threads == 1 else None
         with self._watch.visit():
             samples, discarded, crowded = time_runs(run, self.effort, self._watch, own_clock)
@@ -115,6 +136,10 @@ class LocalRuntime(Runtime):
         return Visit(samples_ms=samples, crowded=crowded, conditions=conditions)
 
 
-def example_input(shape: Any, dtype: DTypeLike) -> NDArray[Any]:
-    noise = _NOISE if np.dtype(dtype).kind == "f" else (_NOISE * 16).astype(np.int8)
-    return np.resize(noise[: prod(shape)].astype(dtype, copy=False), shape)
+def example_input(shape: Any, dtype: DTypeLike, name: str = "") -> NDArray[Any]:
+    kind = np.dtype(dtype)
+    if kind.kind == "f" or (kind.kind in "iu" and kind.itemsize == 1):
+        noise = _NOISE if kind.kind == "f" else (_NOISE * 16).astype(np.int8)
+        return np.resize(noise[: prod(shape)].astype(kind, copy=False), shape)
+    # Wider integers are ids, lengths or masks. One is valid for all but ids of a single type.
+    return np.full(shape, not re.search("(?i)type|segment", name), kind)

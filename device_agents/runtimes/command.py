@@ -13,7 +13,7 @@ from device_agents.runtimes.base import Runtime, Task
 from device_agents.runtimes.benchmark_model import failure, is_transcript, read_transcript
 from device_agents.settings import Settings
 from latency_tables.digest import digest
-from latency_tables.errors import InputError
+from latency_tables.errors import InputError, MeasurementError
 from latency_tables.units import MS_PER_UNIT
 from latency_tables.wire import MAX_SAMPLES, Visit
 
@@ -56,6 +56,10 @@ class Command(Runtime):
         self.version = digest([self._words, settings.pattern, contents])
 
     def visit(self, task: Task) -> Visit:
+        if task.shapes:
+            raise MeasurementError(
+                "a command cannot be told a size; fix the model's open dimensions"
+            )
         with tempfile.TemporaryDirectory(prefix="latlab-") as folder:
             model = Path(folder) / f"model.{self.model_format}"
             model.write_bytes(self.model(task))

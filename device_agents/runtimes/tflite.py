@@ -38,6 +38,10 @@ class Tflite(LocalRuntime):
             num_threads=self.settings.threads,
             experimental_op_resolver_type=_api.OpResolverType[resolver],
         )
+        for source, shape in zip(
+            interpreter.get_input_details(), task.shapes.values(), strict=False
+        ):
+            interpreter.resize_tensor_input(source["index"], shape)
         interpreter.allocate_tensors()
         return interpreter
 
@@ -53,6 +57,7 @@ class Tflite(LocalRuntime):
 
     def prepare(self, task: Task) -> Run:
         interpreter = self.interpreter(task)
-        source = interpreter.get_input_details()[0]
-        interpreter.set_tensor(source["index"], example_input(source["shape"], source["dtype"]))
+        for source in interpreter.get_input_details():
+            data = example_input(source["shape"], source["dtype"], source["name"])
+            interpreter.set_tensor(source["index"], data)
         return clocked(interpreter.invoke)

@@ -16,7 +16,9 @@ from latency_tables.table import Floats, Table
 from latency_tables.table_file import make_table
 
 # A lone block is labelled by its key; the rest are whole nets, labelled by their text.
-Role = Literal["lone", "fit", "reference", "reused", "test"]
+# "earlier" is a lone block and "reused" a net that other jobs timed; "profile" is by kernel.
+Role = Literal["lone", "earlier", "fit", "reference", "reused", "test", "profile"]
+BORROWED: tuple[Role, ...] = ("earlier", "reused")
 
 _PAUSE_S = 120.0  # a longer gap starts a new sitting, which is levelled against the latest
 _OWN_GAP_S = 1.5  # a shorter gap is this build's own planning and talk; a longer, another job
@@ -39,7 +41,8 @@ class Evidence:
         self.timings = sorted(timings, key=lambda timing: timing.at_s)
         idle = np.diff([t.at_s for t in self.timings]) - [t.cost_s for t in self.timings[1:]]
         self._sitting_starts = np.array([t.at_s for t in self.timings[1:]])[idle > _PAUSE_S]
-        self.overhead_s = float(idle[(idle > 0) & (idle < _OWN_GAP_S)].sum())
+        own = np.array([timing.role not in BORROWED for timing in self.timings[1:]], bool)
+        self.overhead_s = float(idle[own & (idle > 0) & (idle < _OWN_GAP_S)].sum())
         self.tested = self.by_label("test")
         self.nets = [t for t in self.of("fit", "reference", "reused") if t.label not in self.tested]
         self._row_of = {key: row for row, key in enumerate(traits.layout.keys)}
@@ -50,9 +53,9 @@ class Evidence:
         quiet = [timing for timing in done if not timing.crowded]
         return quiet if len(quiet) >= max(10, 0.4 * len(done)) else done
 
-    def by_label(self, role: Role) -> dict[str, list[Timing]]:
+    def by_label(self, *roles: Role) -> dict[str, list[Timing]]:
         groups = defaultdict(list)
-        for timing in self.of(role):
+        for timing in self.of(*roles):
             groups[timing.label].append(timing)
         return dict(groups)
 
@@ -73,7 +76,7 @@ class Evidence:
 
     @cached_property
     def _lone(self) -> Visits:
-        timings = self.of("lone")
+        timings = self.of("lone", "earlier")
         alone = Matrix(sparse.eye_array(len(self._row_of)))
         return self._visits(timings, alone[[self._row_of[timing.label] for timing in timings]])
 
@@ -116,7 +119,7 @@ class Evidence:
         pairs = np.array([visits[:2] for visits in steady if len(visits) > 1]).reshape(-1, 2)
 
         timed_alone = np.full(len(self._row_of), np.nan)
-        for key, timings in self.by_label("lone").items():
+        for key, timings in self.by_label("lone", "earlier").items():
             timed_alone[self._row_of[key]] = np.median([timing.ms or 0 for timing in timings])
         lone_sum = (
             None if lone_ms is None else np.where(np.isnan(timed_alone), lone_ms, timed_alone)
@@ -136,7 +139,8 @@ class Evidence:
         source = {
             "kind": "build",
             "device_seconds": round(sum(timing.cost_s for timing in self.timings), 1),
-            "lone_visits": len(self._lone.ms),
+            "lone_visits": len(self.of("lone")),
+            "reused_blocks": len(self.by_label("earlier")),
             "net_visits": len(self.of("fit", "reference")),
             "reused_results": len(self.of("reused")),
             "failed_visits": sum(not timing.ms for timing in self.timings),

@@ -7,8 +7,8 @@ import numpy as np
 from scipy import optimize
 
 from latency_tables.building import selection
-from latency_tables.building.evidence import Evidence, Role, Timing
-from latency_tables.errors import MeasurementError
+from latency_tables.building.evidence import BORROWED, Evidence, Role, Timing
+from latency_tables.errors import InputError, MeasurementError
 from latency_tables.fitting.model import Fit
 from latency_tables.fitting.traits import Traits
 from latency_tables.network.blocks import Recipe
@@ -18,6 +18,8 @@ from latency_tables.spaces.space import Space
 from latency_tables.table import Floats, Table
 
 DEFAULT_SECONDS = 52.0  # with starting up and the last fit, under a minute
+_LEAST_SECONDS = 15.0
+_DRAWN, _MIN_ARCHS = 4000, 8
 _DEFAULT_NETS = 160  # with no time given, a slow device gets long enough for these
 _PILOT_BLOCKS, _PILOT_NETS = 24, 4
 _LONE_SHARE, _SECOND_PASS_SHARE, _TEST_SHARE = 0.35, 0.25, 0.14
@@ -31,12 +33,12 @@ _CANDIDATES, _MAX_PICKS = 600, 150
 class Work(NamedTuple):
     role: Role
     label: str
-    recipe: Recipe | None = None  # of a lone block
+    recipe: Recipe | dict[str, Any] | None = None  # a lone block, or whatever is not an arch
 
 
 class Round(NamedTuple):
     work: list[Work]  # empty once the build has all it needs
-    budget_s: float
+    budget_s: float | None
 
 
 class Planner:
@@ -51,22 +53,25 @@ class Planner:
 
     def next_round(self, timings: list[Timing]) -> Round:
         evidence = Evidence(self._traits, timings)
-        own = [timing for timing in timings if timing.role != "reused"]
+        own = [timing for timing in timings if timing.role not in BORROWED]
         rng = np.random.default_rng([self._seed, len(own)])
+        earlier = {timing.label for timing in timings if timing.role == "earlier"}
+        blocks = [work for work in self._blocks() if work.label not in earlier]
+        usual_s = usual_seconds(len(blocks), len(self._traits.layout.recipes))
         if not own:
             nets = self._nets("fit", self._space.sample_encoded(_PILOT_NETS, rng))
-            return Round(self._blocks(0, _PILOT_BLOCKS) + nets, self._seconds or DEFAULT_SECONDS)
-        _require_mostly_working(own)
+            return Round(blocks[:_PILOT_BLOCKS] + nets, self._seconds or usual_s)
+        require_mostly_working(own)
 
-        rows = len(self._traits.layout.recipes)
-        block_s = _mean_cost([t for t in own if t.role == "lone"])
-        net_s = _mean_cost([t for t in own if t.role != "lone"])
-        budget_s = self._seconds or max(DEFAULT_SECONDS, rows * block_s + _DEFAULT_NETS * net_s)
-        if len(own) == min(rows, _PILOT_BLOCKS) + _PILOT_NETS:
-            affordable = int(_LONE_SHARE * budget_s / block_s) if self._seconds else rows
-            work = self._blocks(_PILOT_BLOCKS, affordable)
-            if 2 * rows * block_s <= _SECOND_PASS_SHARE * budget_s:
-                work += _shuffled(self._blocks(0, rows), rng)
+        block_s = mean_cost([t for t in own if t.role == "lone"])
+        net_s = mean_cost([t for t in own if t.role != "lone"])
+        least_s = len(blocks) * block_s + _DEFAULT_NETS * net_s * usual_s / DEFAULT_SECONDS
+        budget_s = self._seconds or max(usual_s, least_s)
+        if len(own) == min(len(blocks), _PILOT_BLOCKS) + _PILOT_NETS:
+            affordable = int(_LONE_SHARE * budget_s / block_s) if self._seconds else None
+            work = blocks[_PILOT_BLOCKS:affordable]
+            if 2 * len(blocks) * block_s <= _SECOND_PASS_SHARE * budget_s:
+                work += _shuffled(blocks, rng)
             if work:
                 return Round(work, budget_s)
         budget_s = max(budget_s - evidence.overhead_s, budget_s / 2)
@@ -92,14 +97,16 @@ class Planner:
         if not count:
             share = 1.0
 
-        reserved = self._usable(evidence, self._space.sample_encoded(4000, self._seed))
-        test = self._tests(evidence, reserved[_REFERENCES:], _TEST_SHARE * budget_s / net_s, share)
+        drawn = self._usable(evidence, self._space.sample_encoded(_DRAWN, self._seed))
+        reserved = self._space.distinct(drawn)
+        # In a small space, most nets must be left to fit to.
+        marks = min(_REFERENCES, max(len(reserved) // 4, 1))
+        held = reserved[marks:][: max(len(reserved) // 4, 2)]
+        test = self._tests(evidence, held, _TEST_SHARE * budget_s / net_s, share)
         # Earlier sittings are levelled against the latest, which so needs nets of its own.
         recent = evidence.sitting(fresh) == evidence.sitting(evidence.timings[-1:])[0]
         count = max(count - len(test), _MIN_NETS - int(recent.sum()), 0)
-        references = np.resize(
-            reserved[:_REFERENCES], (-(-count // _REFERENCE_EVERY), reserved.shape[1])
-        )
+        references = np.resize(reserved[:marks], (-(-count // _REFERENCE_EVERY), reserved.shape[1]))
         work = self._nets("reference", references) + self._again(evidence, fit)[: count // 5]
         work += self._nets("fit", self._new_nets(evidence, fit, count - len(work), rng))
         return _shuffled(work + test, rng)
@@ -156,32 +163,45 @@ class Planner:
         return usable
 
     def _lone_ms(self, evidence: Evidence) -> Floats | None:
-        if (count := len(evidence.of("lone"))) != self._lone[0]:
+        if (count := len(evidence.of("lone", "earlier"))) != self._lone[0]:
             self._lone = count, evidence.fit_lone()
         return self._lone[1]
 
-    def _blocks(self, start: int, stop: int) -> list[Work]:
+    def _blocks(self) -> list[Work]:
         layout = self._traits.layout
         keys = layout.keys
         order = np.random.default_rng(self._seed).permutation(len(keys))
-        return [Work("lone", keys[row], layout.recipes[row]) for row in order[start:stop]]
+        return [Work("lone", keys[row], layout.recipes[row]) for row in order]
 
     def _nets(self, role: Role, nets: Encoded) -> list[Work]:
         return [Work(role, text) for text in self._space.texts(nets)]
+
+
+def usual_seconds(new_rows: int, rows: int) -> float:
+    """Less where earlier builds have timed most blocks, since their nets are reused too."""
+    return float(np.clip(1.5 * DEFAULT_SECONDS * new_rows / rows, _LEAST_SECONDS, DEFAULT_SECONDS))
+
+
+def require_variety(space: Space) -> None:
+    if (count := len(space.distinct(space.sample_encoded(_DRAWN, 0)))) < _MIN_ARCHS:
+        raise InputError(
+            f"{space.name} has only {count} nets, and a table takes {_MIN_ARCHS} to fit and to "
+            "test; measure them all with `latlab bench`"
+        )
 
 
 def _shuffled(work: list[Work], rng: np.random.Generator) -> list[Work]:
     return [work[at] for at in rng.permutation(len(work))]
 
 
-def _mean_cost(timings: list[Timing]) -> float:
+def mean_cost(timings: list[Timing]) -> float:
     """The recent cost of a visit. One that hung says nothing of the next."""
-    costs = [timing.cost_s for timing in timings if timing.ms] or [t.cost_s for t in timings]
+    costs = [timing.cost_s for timing in timings if timing.ms] or [t.cost_s for t in timings] or [0]
     return max(float(np.mean(costs[-300:])), 1e-4)
 
 
-def _require_mostly_working(timings: list[Timing]) -> None:
-    for roles, least in (({"lone"}, 1), ({"fit", "reference"}, 12), ({"test"}, 8)):
+def require_mostly_working(timings: list[Timing]) -> None:
+    for roles, least in (({"lone", "profile"}, 1), ({"fit", "reference"}, 12), ({"test"}, 8)):
         tried = [timing for timing in timings if timing.role in roles]
         failed = sum(not timing.ms for timing in tried)
         if len(tried) >= least and 2 * failed > len(tried):

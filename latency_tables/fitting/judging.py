@@ -50,7 +50,9 @@ def macs_line(traits: Traits, visits: Visits) -> Floats:
     return line
 
 
-def summary(held: HeldOut, method: str, **more: float | None) -> dict[str, Any]:
+def summary(
+    held: HeldOut, method: str, poor_percent: float = _POOR_IF_QUIET, /, **more: float | None
+) -> dict[str, Any]:
     """`more` may hold `drift_corrected_percent` and `noise_percent`, where those are known."""
     misses = np.abs(held.predicted_ms / held.measured_ms - 1)
     error = mean_error(held.predicted_ms, held.measured_ms)
@@ -58,7 +60,7 @@ def summary(held: HeldOut, method: str, **more: float | None) -> dict[str, Any]:
     if noise is not None and steady <= 1.5 * noise:
         verdict = "noisy" if error > _ALWAYS_POOR else "good"
     else:
-        verdict = "poor" if steady > (_ALWAYS_POOR if noise is None else _POOR_IF_QUIET) else "good"
+        verdict = "poor" if steady > (_ALWAYS_POOR if noise is None else poor_percent) else "good"
     return {
         "method": method,
         "nets": len(misses),
@@ -70,8 +72,11 @@ def summary(held: HeldOut, method: str, **more: float | None) -> dict[str, Any]:
     } | more
 
 
-def calibrated(traits: Traits, fit: Fit, held: HeldOut, wander: float = 0.0) -> Spread:
-    """`wander` is the spread of the device's pace during the build, if that was measured."""
+def interval(held: HeldOut, wander: float = 0.0) -> tuple[float, float]:
+    """The relative deviation that all nets have, and how many deviations hold 95% of them.
+
+    `wander` is the spread of the device's pace during the build, if that was measured.
+    """
     misses = np.log(held.measured_ms / held.predicted_ms)
     count = len(misses)
     # With many nets the quantile below sets the reach, so outliers need not inflate this.
@@ -82,7 +87,10 @@ def calibrated(traits: Traits, fit: Fit, held: HeldOut, wander: float = 0.0) -> 
         reach = float(np.quantile(scores, min(1, 0.955 * (count + 1) / count)))
     else:
         reach = float(special.stdtrit(count - 1, 0.975) * max(np.sqrt(np.mean(scores**2)), 0.8))
+    return float(np.sqrt(rest + (_LATER_WANDER * wander) ** 2)), reach
 
+
+def calibrated(traits: Traits, fit: Fit, held: HeldOut, wander: float = 0.0) -> Spread:
     # A few factors carry what rows' errors share; the remainder is treated as independent.
     draws = fit.draws / np.sqrt(fit.draws.shape[1])
     totals = traits.typical @ draws / (traits.typical @ fit.row_ms)[:, None]
@@ -92,4 +100,5 @@ def calibrated(traits: Traits, fit: Fit, held: HeldOut, wander: float = 0.0) -> 
     own = (remainder**2).sum(axis=1)
     in_nets = ((traits.typical @ remainder) ** 2).sum(axis=1).mean()
     own *= in_nets / max(float(traits.frequency @ own), 1e-300)
-    return Spread(float(np.sqrt(rest + (_LATER_WANDER * wander) ** 2)), np.sqrt(own), shared, reach)
+    relative, reach = interval(held, wander)
+    return Spread(relative, np.sqrt(own), shared, reach)

@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 
 from latency_tables.errors import InputError, listing
+from latency_tables.extras import require
 from latency_tables.lowering.layers import Weights
 from latency_tables.network.graph import Network
 
@@ -23,12 +24,11 @@ def model_bytes(
 ) -> bytes:
     if model_format not in _WRITERS:
         raise InputError(f"unknown model format {model_format!r}; there are {listing(_WRITERS)}")
-    if not can_write(model_format):
-        raise InputError(f"writing {model_format} needs: pip install '.[{model_format}]'")
     if model_format == "onnx":
         from latency_tables.lowering.to_onnx import to_onnx
 
         return to_onnx(network, batch, precision, weights, inner)
+    require("tflite", "writing a TFLite model")
     from latency_tables.lowering.to_tflite import to_tflite
 
     return to_tflite(network, batch, precision, weights, inner)

@@ -56,6 +56,13 @@ class Layer:
     weight: Tensor | None = None
     bias: Tensor | None = None
 
+    def refusal(self, runtime: str) -> InputError:
+        if isinstance(self.op, ops.Exported):
+            return InputError(
+                f"a block exported from a torch module runs as ONNX, not on {runtime}"
+            )
+        return InputError(f"{runtime} has no lowering for {self.op}")
+
 
 def unrolled(network: Network) -> list[Layer]:
     """Every node of every block, with no weights yet."""

@@ -21,6 +21,8 @@ _BY_ACTIVATION = {
     "relu": POSITIVE,
     "relu6": Range(6 / 255, -128),
     "hsigmoid": Range(1 / 255, -128),
+    "sigmoid": Range(1 / 256, -128),  # TFLite fixes these two
+    "tanh": Range(1 / 128, 0),
 }
 
 
@@ -29,6 +31,7 @@ def output_range(layer: Layer, input_range: Range) -> Range:
         return _BY_ACTIVATION.get(layer.op.kind, SIGNED)
     # Runtimes require ops that only move or pick values to keep their input's range.
     moves = isinstance(layer.op, ops.Pool | ops.Flatten | ops.Shuffle | ops.Shortcut)
+    moves |= isinstance(layer.op, ops.Concat | ops.Take | ops.Upsample)
     return input_range if moves else SIGNED
 
 

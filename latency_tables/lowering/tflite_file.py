@@ -26,7 +26,11 @@ class TfliteFile:
         self._tensors: list[Any] = []
         self._operators: list[Any] = []
         self._codes: dict[tuple[int, int], int] = {}
-        self._data: list[list[bytes]] = []
+        self._data: list[tuple[NDArray[Any], int]] = []  # values that repeat, and how many in all
+        self.source = self.result = 0
+
+    def shape(self, tensor: int) -> Shape:
+        return tuple(self._tensors[tensor].shape.tolist())
 
     def tensor(
         self, name: str, shape: Shape, dtype: str, quantisation: Quantisation | None = None
@@ -50,7 +54,7 @@ class TfliteFile:
     ) -> int:
         shape = period.shape if shape is None else shape
         index = self.tensor(name, shape, period.dtype.name, quantisation)
-        self._data.append(pieces(period.ravel(), prod(shape)))
+        self._data.append((period.ravel(), prod(shape)))
         self._tensors[index].buffer = len(self._data)  # buffer 0 stays empty
         return index
 
@@ -73,19 +77,30 @@ class TfliteFile:
         self._operators.append(operator)
         return output
 
-    def pack(self, source: int, result: int) -> bytes:
-        sizes = [sum(map(len, data)) for data in self._data]
-        builder = flatbuffers.Builder(sum(sizes) + 512 * len(self._tensors) + 2**20)
+    def outline(self) -> Any:
+        """A `ModelT` whose buffers hold only their first values: to be read, and not run."""
         model = schema.ModelT()
         model.version, model.description = 3, "latlab"
-        model.buffers = [schema.BufferT(), *map(_Buffer, self._data, sizes)]
+        model.buffers = [schema.BufferT(), *(schema.BufferT(p.view("u1")) for p, _ in self._data)]
         model.operatorCodes = [
             schema.OperatorCodeT(min(code, 127), None, version, code)
             for code, version in self._codes
         ]
-        model.subgraphs = [schema.SubGraphT(self._tensors, [source], [result], self._operators)]
-        builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
-        return bytes(memoryview(builder.Bytes)[builder.Head() :])
+        edges = [self.source], [self.result]
+        model.subgraphs = [schema.SubGraphT(self._tensors, *edges, self._operators)]
+        return model
+
+    def pack(self) -> bytes:
+        return packed(self.outline(), [pieces(*data) for data in self._data])
+
+
+def packed(model: Any, contents: list[list[Any]]) -> bytes:
+    """A `ModelT` as a file. `contents` are the pieces of each buffer but the first, empty one."""
+    sizes = [sum(map(len, data)) for data in contents]
+    builder = flatbuffers.Builder(sum(sizes) + 1024 * len(model.subgraphs[0].tensors) + 2**16)
+    model.buffers = [schema.BufferT(), *map(_Buffer, contents, sizes)]
+    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+    return bytes(memoryview(builder.Bytes)[builder.Head() :])
 
 
 class _Buffer:

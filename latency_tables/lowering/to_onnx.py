@@ -1,21 +1,25 @@
 """Writes a network as ONNX, with the nodes that torch's exporter and ORT's quantiser emit."""
 
+import json
 from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import GraphProto, ModelProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 
 from latency_tables.errors import InputError
+from latency_tables.lowering import fragments
 from latency_tables.lowering import quantisation as q
-from latency_tables.lowering.layers import INPUT, Layer, Weights, folded, fused, pieces
+from latency_tables.lowering.layers import INPUT, Layer, Tensor, Weights, folded, fused, pieces
 from latency_tables.network import ops
 from latency_tables.network.graph import Network
 from latency_tables.network.ops import Shape
 
 # onnx's own defaults are newer than onnxruntime accepts.
 IR_VERSION, OPSET = 10, 17
+
+_NEAREST = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 
 
 def to_onnx(
@@ -26,7 +30,39 @@ def to_onnx(
     inner: bool = False,
 ) -> bytes:
     """An `inner` int8 model takes and gives integers, as a block inside a network does."""
-    writer = _Writer(batch, np.float16 if precision == "fp16" else np.float32)
+    writer = _written(network, batch, precision, weights, inner)
+    parts = [writer.model.SerializeToString()]
+    for name, period, shape in writer.constants:
+        # Protobuf merges concatenated messages. Appending each tensor as a model of its own
+        # copies the weights once, where filling in one message copies them four times.
+        size = prod(shape) * period.itemsize
+        head = _heading(name, period, shape).SerializeToString()
+        head += _header(TensorProto.RAW_DATA_FIELD_NUMBER, size)
+        for field in (GraphProto.INITIALIZER_FIELD_NUMBER, ModelProto.GRAPH_FIELD_NUMBER):
+            head = _header(field, len(head) + size) + head
+        parts += [head, *pieces(period.ravel(), prod(shape))]
+    return b"".join(parts)
+
+
+def outline(network: Network, batch: int, precision: str, inner: bool = False) -> ModelProto:
+    """The same model with only the shapes of its weights: to be read, and not run."""
+    writer = _written(network, batch, precision, None, inner)
+    for name, period, shape in writer.constants:
+        writer.model.graph.initializer.append(_heading(name, period, shape))
+        if period.size == prod(shape):
+            writer.model.graph.initializer[-1].raw_data = period.tobytes()
+    return writer.model
+
+
+def _heading(name: str, period: NDArray[Any], shape: Shape) -> TensorProto:
+    kind = helper.np_dtype_to_tensor_dtype(period.dtype)
+    return TensorProto(name=name, data_type=kind, dims=shape)
+
+
+def _written(
+    network: Network, batch: int, precision: str, weights: Weights | None, inner: bool
+) -> "_Writer":
+    writer = _Writer(batch, precision)
     layers = folded(network, weights)
     edge = helper.np_dtype_to_tensor_dtype(np.dtype(writer.dtype))
     if precision == "int8":
@@ -39,7 +75,7 @@ def to_onnx(
     graph = writer.model.graph
     graph.input.append(helper.make_tensor_value_info(INPUT, edge, (batch, *network.input)))
     graph.output.append(helper.make_tensor_value_info(output, edge, (batch, *network.output)))
-    return b"".join([writer.model.SerializeToString(), *writer.tail])
+    return writer
 
 
 def _header(field: int, size: int) -> bytes:
@@ -52,28 +88,20 @@ def _header(field: int, size: int) -> bytes:
 
 
 class _Writer:
-    def __init__(self, batch: int, dtype: type[np.floating[Any]]) -> None:
-        self.batch, self.dtype = batch, dtype
+    def __init__(self, batch: int, precision: str) -> None:
+        self.batch, self.takes_fragments = batch, precision == "fp32"
+        self.dtype: Any = np.float16 if precision == "fp16" else np.float32
         self.model = ModelProto(ir_version=IR_VERSION, producer_name="latlab")
         self.model.opset_import.add(version=OPSET)
         self.model.graph.name = "latlab"
-        self.tail: list[bytes] = []
+        self.constants: list[tuple[str, NDArray[Any], Shape]] = []
 
     def node(self, kind: str, inputs: list[str], name: str, **attributes: Any) -> str:
         self.model.graph.node.append(helper.make_node(kind, inputs, [name], name, **attributes))
         return name
 
     def constant(self, name: str, period: NDArray[Any], shape: Shape | None = None) -> str:
-        # Protobuf merges concatenated messages. Appending each tensor as a model of its own
-        # copies the weights once, where filling in one message copies them four times.
-        shape = period.shape if shape is None else shape
-        kind = helper.np_dtype_to_tensor_dtype(period.dtype)
-        size = prod(shape) * period.itemsize
-        head = TensorProto(name=name, data_type=kind, dims=shape).SerializeToString()
-        head += _header(TensorProto.RAW_DATA_FIELD_NUMBER, size)
-        for field in (GraphProto.INITIALIZER_FIELD_NUMBER, ModelProto.GRAPH_FIELD_NUMBER):
-            head = _header(field, len(head) + size) + head
-        self.tail += [head, *pieces(period.ravel(), prod(shape))]
+        self.constants.append((name, period, period.shape if shape is None else shape))
         return name
 
     def weights(self, layer: Layer) -> list[str]:
@@ -101,6 +129,37 @@ class _Writer:
                 return self.node("HardSwish", inputs, name)
             case ops.Activation("hsigmoid"):
                 return self.node("HardSigmoid", inputs, name, alpha=1 / 6)
+            case ops.Activation("sigmoid" | "tanh" as kind):
+                return self.node(kind.title(), inputs, name)
+            case ops.Activation("silu"):
+                gate = self.node("Sigmoid", inputs, f"{name}.gate")
+                return self.node("Mul", [*inputs, gate], name)
+            case ops.Activation("gelu"):
+                root, one, half = (
+                    self.constant(f"{name}.{at}", np.array(value, self.dtype))
+                    for at, value in enumerate((2**0.5, 1, 0.5))
+                )
+                erf = self.node(
+                    "Erf", [self.node("Div", [*inputs, root], f"{name}.x")], f"{name}.e"
+                )
+                gate = self.node("Add", [erf, one], f"{name}.gate")
+                return self.node(
+                    "Mul", [self.node("Mul", [*inputs, gate], f"{name}.twice"), half], name
+                )
+            case ops.Concat():
+                return self.node("Concat", inputs, name, axis=1)
+            case ops.Take(start, stop):
+                bounds = [
+                    self.constant(f"{name}.{at}", np.array([value], np.int64))
+                    for at, value in enumerate((start, stop, 1))
+                ]
+                return self.node("Slice", inputs + bounds, name)
+            case ops.Upsample(factor, smooth):
+                scales = self.constant(f"{name}.scales", np.array((1, 1, *factor), np.float32))
+                how = {"mode": "linear"} if smooth else _NEAREST
+                return self.node("Resize", [*inputs, "", scales], name, **how)
+            case ops.Exported(fragment):
+                return self._splice(json.loads(fragment), inputs[0], name)
             case ops.Polynomial(a, b, c):
                 a_, b_, c_ = (
                     self.constant(f"{name}.{letter}", np.array(value, self.dtype))
@@ -146,7 +205,33 @@ class _Writer:
                 grouped = self._reshape(inputs[0], split, f"{name}.split")
                 swapped = self.node("Transpose", [grouped], f"{name}.swap", perm=(0, 2, 1, 3, 4))
                 return self._reshape(swapped, layer.y, name)
-        raise InputError(f"ONNX has no lowering for {layer.op}")
+        raise layer.refusal("ONNX")
+
+    def _splice(self, fragment: dict[str, Any], source: str, name: str) -> str:
+        if not self.takes_fragments:
+            raise InputError("blocks exported from torch modules are measured in fp32 only")
+        opset = self.model.opset_import[0]
+        opset.version = max(opset.version, fragment["opset"])
+        edges = {"": "", fragments.SOURCE: source, fragment["result"]: name}
+
+        def here(tensor: str) -> str:
+            return edges.get(tensor, f"{name}.{tensor}")
+
+        for tensor, shape, scale in fragment["weights"]:
+            period = Tensor(shape, scale=abs(scale)).period()
+            self.constant(here(tensor), 1 + abs(period) if scale < 0 else period, shape)
+        for tensor, dtype, shape, values in fragment["constants"]:
+            self.constant(here(tensor), np.array(values, dtype), shape)
+        for kind, inputs, outputs, attributes in fragment["nodes"]:
+            tensors = {
+                key: numpy_helper.from_array(np.array(value["values"], value["dtype"]))
+                for key, value in attributes.items()
+                if isinstance(value, dict)
+            }
+            x, y = list(map(here, inputs)), list(map(here, outputs))
+            node = helper.make_node(kind, x, y, y[0], None, None, None, **attributes | tensors)
+            self.model.graph.node.append(node)
+        return name
 
     def _reshape(self, tensor: str, shape: Shape, name: str) -> str:
         target = self.constant(f"{name}.shape", np.array((self.batch, *shape), np.int64))

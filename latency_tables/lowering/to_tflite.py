@@ -18,7 +18,8 @@ _FUSED = {
     ops.Activation("relu"): schema.ActivationFunctionType.RELU,
     ops.Activation("relu6"): schema.ActivationFunctionType.RELU6,
 }
-_UNARY = {"relu": "RELU", "relu6": "RELU6", "hswish": "HARD_SWISH"}
+_UNARY = {"relu": "RELU", "relu6": "RELU6", "hswish": "HARD_SWISH", "sigmoid": "LOGISTIC",
+          "gelu": "GELU", "tanh": "TANH"}  # fmt: skip
 # The operator versions that first took int8. For the rest it is 2.
 _INT8_VERSIONS = {"CONV_2D": 3, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 4, "HARD_SWISH": 1,
                   "RESHAPE": 1}  # fmt: skip
@@ -36,6 +37,12 @@ def to_tflite(
 
     An `inner` int8 model takes and gives integers, as a block inside a network does.
     """
+    return written(network, batch, precision, weights, inner).pack()
+
+
+def written(
+    network: Network, batch: int, precision: str, weights: Weights | None, inner: bool
+) -> TfliteFile:
     writer = _Writer(batch, precision == "int8")
     file, edges = writer.file, precision == "int8" and not inner
     if edges:
@@ -51,7 +58,8 @@ def to_tflite(
     if edges:
         output = file.tensor("out", writer.dims(network.output), "float32")
         result = file.operator("DEQUANTIZE", [result], output, version=2)
-    return file.pack(source, result)
+    file.source, file.result = source, result
+    return file
 
 
 class _Writer:
@@ -98,6 +106,25 @@ class _Writer:
                 return self._op(
                     "MUL", [clamped, self._scalar(f"{name}.6", 1 / 6)], out, "MulOptions"
                 )
+            case ops.Activation("silu"):
+                bounds = q.output_range(replace(layer, op=ops.Activation("sigmoid")), q.SIGNED)
+                gate = self.activation(f"{name}.gate", self.dims(layer.y), bounds)
+                return self._op("MUL", [x, self._op("LOGISTIC", inputs, gate)], out, "MulOptions")
+            case ops.Concat():
+                parts = [self._matched(t, out, f"{name}.{at}") for at, t in enumerate(inputs)]
+                return self._op("CONCATENATION", parts, out, "ConcatenationOptions", axis=-1)
+            case ops.Take(start):
+                begin = self._ints(f"{name}.begin", (*[0] * len(layer.x), start))
+                extent = self._ints(f"{name}.size", self.dims(layer.y))
+                return self._op("SLICE", [x, begin, extent], out)
+            case ops.Upsample(_, smooth):
+                operands = [x, self._ints(f"{name}.size", layer.y[1:])]
+                if smooth:
+                    how = {"halfPixelCenters": True, "version": 3}
+                    return self._op(
+                        "RESIZE_BILINEAR", operands, out, "ResizeBilinearOptions", **how
+                    )
+                return self._op("RESIZE_NEAREST_NEIGHBOR", operands, out)
             case ops.Activation(kind):
                 return self._op(_UNARY[kind], inputs, out)
             case ops.Polynomial(a, b, c):
@@ -148,7 +175,13 @@ class _Writer:
                 swapped = self._like(x, f"{name}.swap", (*split[:2], split[3], split[2]))
                 self._op("TRANSPOSE", [grouped, self._ints(f"{name}.perm", (0, 1, 3, 2))], swapped)
                 return self._reshape(swapped, out, name, self.dims(layer.y))
-        raise InputError(f"TFLite has no lowering for {layer.op}")
+        raise layer.refusal("TFLite")
+
+    def _matched(self, x: int, like: int, name: str) -> int:
+        """Integers can be joined only if they share a range."""
+        if not self._int8 or self._ranges[x] == self._ranges[like]:
+            return x
+        return self.file.operator("QUANTIZE", [x], self._like(like, name, self.file.shape(x)))
 
     def _reshape(self, x: int, out: int, name: str, dims: Shape) -> int:
         return self._op("RESHAPE", [x, self._ints(f"{name}.shape", dims)], out)

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from latency_tables.errors import InputError
 from latency_tables.lowering.layers import INPUT, Layer, Weights, folded, unrolled
 from latency_tables.network import ops
 from latency_tables.network.graph import Network
@@ -17,6 +16,10 @@ _ACTIVATIONS: dict[str, Callable[[bool], nn.Module]] = {
     "relu6": nn.ReLU6,
     "hswish": nn.Hardswish,
     "hsigmoid": nn.Hardsigmoid,
+    "sigmoid": lambda _: nn.Sigmoid(),
+    "silu": nn.SiLU,
+    "gelu": lambda _: nn.GELU(),
+    "tanh": lambda _: nn.Tanh(),
 }
 
 
@@ -97,6 +100,12 @@ def _module(layer: Layer, in_place: bool) -> nn.Module:
             return _Function(torch.add)
         case ops.Scale():
             return _Function(torch.mul)
+        case ops.Concat():
+            return _Function(lambda *parts: torch.cat(parts, 1))
+        case ops.Take(start, stop):
+            return _Function(lambda x: x[:, start:stop])
+        case ops.Upsample(factor, smooth):
+            return nn.Upsample(scale_factor=factor, mode="bilinear" if smooth else "nearest")
         case ops.GlobalMean():
             return nn.AdaptiveAvgPool2d(1)
         case ops.Pool(kernel, stride, (top, left, bottom, right)) as op:
@@ -113,7 +122,7 @@ def _module(layer: Layer, in_place: bool) -> nn.Module:
             return nn.Flatten()
         case ops.Shuffle(groups):
             return nn.ChannelShuffle(groups)
-    raise InputError(f"torch has no lowering for {layer.op}")
+    raise layer.refusal("torch")
 
 
 class _UnevenConv(nn.Conv2d):

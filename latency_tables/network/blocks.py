@@ -1,13 +1,19 @@
 """The block types that spaces are made of, and the recipe that names one block."""
 
+import inspect
+import json
 from collections.abc import Callable, Iterable
-from functools import lru_cache
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-from latency_tables.errors import InputError, listing
-from latency_tables.network import ops
+from latency_tables.errors import InputError, excerpt, listing
+from latency_tables.network import ops, steps
 from latency_tables.network.graph import Block, BlockBuilder, Network
 from latency_tables.network.ops import Shape
+
+Size = int | tuple[int, int]  # a square, or height and width
+DEFINITION = "definition"  # the parameter that holds a block of the user's own, as JSON
 
 
 def round_channels(channels: float) -> int:
@@ -16,21 +22,34 @@ def round_channels(channels: float) -> int:
     return rounded + 8 if rounded < 0.9 * channels else rounded
 
 
+def _pair(size: Size) -> ops.Pair:
+    height, width = size if isinstance(size, tuple) else (size, size)
+    if not all(type(side) is int and 1 <= side <= 4096 for side in (height, width)):
+        raise InputError(f"{excerpt(size)} is no size: give a whole number, or [height, width]")
+    return height, width
+
+
+def _around(span: ops.Pair) -> ops.Padding:
+    return (span[0] - 1) // 2, (span[1] - 1) // 2, span[0] // 2, span[1] // 2
+
+
 def conv(
     b: BlockBuilder,
     out: int,
-    kernel: int = 1,
-    stride: int = 1,
+    kernel: Size = 1,
+    stride: Size = 1,
     act: str | None = None,
     groups: int = 1,
+    dilation: Size = 1,
     bn: bool = True,
+    bias: bool = False,
     eps: float = 1e-5,
     name: str = "conv",
     source: int | None = None,
 ) -> None:
     """A convolution that keeps the size but for its stride, then BN and an activation."""
-    pad = kernel // 2
-    op = ops.Conv(out, (kernel, kernel), (stride, stride), (pad, pad, pad, pad), groups=groups)
+    op = ops.Conv(out, _pair(kernel), _pair(stride), dilation=_pair(dilation), groups=groups)
+    op = replace(op, padding=_around(op.span), bias=bias)
     b.add(name, op, b.last if source is None else source)
     if bn:
         b.add(f"{name}_bn", ops.BatchNorm(eps))
@@ -132,9 +151,55 @@ def residual_conv(b: BlockBuilder, kernel: int, act: str) -> None:
     b.add("add", ops.Add(), b.last, 0)
 
 
-def max_pool(b: BlockBuilder, kernel: int, stride: int) -> None:
-    pad = kernel // 2
-    b.add("pool", ops.MaxPool((kernel, kernel), (stride, stride), (pad, pad, pad, pad)))
+def separable(
+    b: BlockBuilder, out: int, kernel: Size = 3, stride: Size = 1, act: str = "relu",
+    dilation: Size = 1,
+) -> None:  # fmt: skip
+    channels = b.shape[0]
+    conv(b, channels, kernel, stride, act, channels, dilation, name="depthwise")
+    conv(b, out, act=act, name="pointwise")
+
+
+def max_pool(b: BlockBuilder, kernel: Size, stride: Size = 1) -> None:
+    top, left = _around(_pair(kernel))[:2]
+    b.add("pool", ops.MaxPool(_pair(kernel), _pair(stride), (top, left, top, left)))
+
+
+def mean_pool(b: BlockBuilder, kernel: Size, stride: Size = 1) -> None:
+    window = _pair(kernel), _pair(stride)
+    b.add("pool", ops.MeanPool(*window, ops.same_padding(b.shape, *window)))
+
+
+def upsample(b: BlockBuilder, factor: Size = 2, smooth: bool = False) -> None:
+    b.add("upsample", ops.Upsample(_pair(factor), bool(smooth)))
+
+
+def identity(b: BlockBuilder) -> None:
+    """No block at all, as one option among others."""
+
+
+def activation(b: BlockBuilder, act: str) -> None:
+    b.add("act", ops.Activation(act))
+
+
+def batch_norm(b: BlockBuilder, eps: float = 1e-5) -> None:
+    b.add("bn", ops.BatchNorm(eps))
+
+
+def shuffle(b: BlockBuilder, groups: int) -> None:
+    b.add("shuffle", ops.Shuffle(groups))
+
+
+def take(b: BlockBuilder, start: int, stop: int) -> None:
+    b.add("take", ops.Take(start, stop))
+
+
+def linear(b: BlockBuilder, out: int, act: str | None = None) -> None:
+    if len(b.shape) > 1:
+        b.add("flatten", ops.Flatten())
+    b.add("linear", ops.Linear(out))
+    if act:
+        activation(b, act)
 
 
 def global_mean(b: BlockBuilder) -> None:
@@ -144,14 +209,14 @@ def global_mean(b: BlockBuilder) -> None:
 def classifier(b: BlockBuilder, classes: int, pool: bool = True) -> None:
     if pool:
         global_mean(b)
-    b.add("flatten", ops.Flatten())
-    b.add("linear", ops.Linear(classes))
+    linear(b, classes)
 
 
 BLOCK_TYPES: dict[str, Callable[..., None]] = {
     make.__name__: make
     for make in (conv, mbconv, fbnet, skip, bottleneck, residual_conv, max_pool, global_mean,
-                 classifier, basic, window_mean)
+                 classifier, basic, window_mean, separable, mean_pool, upsample, activation,
+                 batch_norm, shuffle, take, linear, identity)
 }  # fmt: skip
 
 
@@ -164,20 +229,45 @@ class Recipe(NamedTuple):
 
     @classmethod
     def of(cls, block: str, params: Any, shape: Iterable[int]) -> "Recipe":
-        return cls(block, tuple(sorted(dict(params).items())), tuple(shape))
+        fixed = {k: tuple(v) if isinstance(v, list) else v for k, v in dict(params).items()}
+        return cls(block, tuple(sorted(fixed.items())), tuple(shape))
+
+    @property
+    def shown(self) -> dict[str, Any]:
+        return {name: value for name, value in self.params if name != DEFINITION}
 
 
 @lru_cache(maxsize=16_384)
 def make_block(recipe: Recipe) -> Block:
-    if recipe.block not in BLOCK_TYPES:
-        raise InputError(f"unknown block type {recipe.block!r}; there are {listing(BLOCK_TYPES)}")
     params = dict(recipe.params)
-    builder = BlockBuilder(recipe.input, params.pop("swap", ""))
+    builder = BlockBuilder(recipe.input, swap := params.pop("swap", ""))
     try:
-        BLOCK_TYPES[recipe.block](builder, **params)
-    except TypeError as error:
-        raise InputError(f"bad parameters for a {recipe.block} block: {error}") from error
+        if DEFINITION in params:
+            steps.follow(builder, json.loads(params.pop(DEFINITION)), params, partial(_part, swap))
+        elif recipe.block in BLOCK_TYPES:
+            BLOCK_TYPES[recipe.block](builder, **params)
+        else:
+            raise InputError(
+                f"unknown block {excerpt(recipe.block)}; there are {listing(BLOCK_TYPES)}"
+            )
+    except InputError:
+        raise
+    except (TypeError, ValueError, ArithmeticError, LookupError) as error:
+        make = None if recipe.params != tuple(recipe.shown.items()) else BLOCK_TYPES[recipe.block]
+        takes = f"; it takes {listing(_parameters(make))}" if make else ""
+        raise InputError(f"{recipe.block} cannot be made of {excerpt(params)} on shape "
+                         f"{recipe.input} ({error}){takes}") from error  # fmt: skip
     return builder.block()
+
+
+def _parameters(make: Callable[..., None]) -> list[str]:
+    return [
+        name for name in inspect.signature(make).parameters if name not in ("b", "name", "source")
+    ]
+
+
+def _part(swap: str, block: str, params: dict[str, Any], shape: Shape) -> Block:
+    return make_block(Recipe.of(block, params | {"swap": swap}, shape))
 
 
 def make_network(recipes: Iterable[Recipe]) -> Network:

@@ -7,8 +7,11 @@ from math import prod
 from typing import Any, NamedTuple
 
 from latency_tables.digest import digest
+from latency_tables.errors import InputError
 from latency_tables.network.ops import Op, Shape, describe_op, read_op
 from latency_tables.network.swaps import read_swaps, swapped
+
+MAX_ELEMENTS = 2**29
 
 
 class Node(NamedTuple):
@@ -82,7 +85,7 @@ class BlockBuilder:
     def __init__(self, shape: Shape, swap: str = "") -> None:
         self._swaps = read_swaps(swap)
         self._nodes: list[Node] = []
-        self._shapes = [shape]
+        self.shapes = [shape]
 
     @property
     def last(self) -> int:
@@ -90,18 +93,24 @@ class BlockBuilder:
 
     @property
     def shape(self) -> Shape:
-        return self._shapes[-1]
+        return self.shapes[-1]
 
     def add(self, name: str, op: Op, *inputs: int) -> int:
         """Appends a node, fed by the latest tensor unless told otherwise; returns its tensor."""
         inputs = inputs or (self.last,)
-        op = swapped(op, self._shapes[inputs[0]], self._swaps)
-        self._shapes.append(op.output(*(self._shapes[tensor] for tensor in inputs)))
+        op = swapped(op, self.shapes[inputs[0]], self._swaps)
+        shape = op.output(*(self.shapes[tensor] for tensor in inputs))
+        if not all(type(size) is int and size > 0 for size in shape) or prod(shape) > MAX_ELEMENTS:
+            raise InputError(
+                f"{name} would have shape {shape}; sizes are whole and positive, "
+                f"and a tensor has at most {MAX_ELEMENTS:,} elements"
+            )
+        self.shapes.append(shape)
         self._nodes.append(Node(name, op, inputs))
         return self.last
 
     def block(self) -> Block:
-        return Block(tuple(self._nodes), tuple(self._shapes))
+        return Block(tuple(self._nodes), tuple(self.shapes))
 
 
 @dataclass(frozen=True, eq=False)

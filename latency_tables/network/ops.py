@@ -11,7 +11,7 @@ Shape = tuple[int, ...]
 Pair = tuple[int, int]
 Padding = tuple[int, int, int, int]  # top, left, bottom, right
 
-ACTIVATIONS = ("relu", "relu6", "hswish", "hsigmoid")
+ACTIVATIONS = ("relu", "relu6", "hswish", "hsigmoid", "sigmoid", "silu", "gelu", "tanh")
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ class Activation(Op):
             raise InputError(f"unknown activation {self.kind!r}; there are {listing(ACTIVATIONS)}")
 
     def elementwise_macs(self, x: Shape) -> int:
-        return prod(x) if self.kind == "hswish" else 0
+        return prod(x) if self.kind in ("hswish", "silu", "gelu") else 0
 
 
 @dataclass(frozen=True)
@@ -179,6 +179,11 @@ class Scale(Op):
     """Multiplies an image by one factor per channel, its second input."""
 
     in_place = True
+
+    def output(self, *inputs: Shape) -> Shape:
+        if inputs[1] != (inputs[0][0], 1, 1):
+            raise InputError(f"cannot scale shape {inputs[0]} by shape {inputs[1]}")
+        return inputs[0]
 
     def elementwise_macs(self, x: Shape) -> int:
         return prod(x)
@@ -234,11 +239,70 @@ class Shuffle(Op):
 
     groups: int
 
+    def output(self, *inputs: Shape) -> Shape:
+        if len(inputs[0]) != 3 or inputs[0][0] % self.groups:
+            raise InputError(f"shape {inputs[0]} cannot be shuffled in {self.groups} groups")
+        return inputs[0]
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    """Joins its inputs' channels."""
+
+    def output(self, *inputs: Shape) -> Shape:
+        if len({x[1:] for x in inputs}) > 1:
+            raise InputError(f"cannot join the channels of shapes {listing(inputs)}")
+        return (sum(x[0] for x in inputs), *inputs[0][1:])
+
+
+@dataclass(frozen=True)
+class Take(Op):
+    """Keeps the channels from `start` up to `stop`."""
+
+    start: int
+    stop: int
+
+    def output(self, *inputs: Shape) -> Shape:
+        if not 0 <= self.start < self.stop <= inputs[0][0]:
+            raise InputError(f"shape {inputs[0]} has no channels {self.start} to {self.stop}")
+        return (self.stop - self.start, *inputs[0][1:])
+
+
+@dataclass(frozen=True)
+class Upsample(Op):
+    factor: Pair
+    smooth: bool = False  # bilinear, and not nearest
+
+    def output(self, *inputs: Shape) -> Shape:
+        channels, height, width = inputs[0]
+        return channels, height * self.factor[0], width * self.factor[1]
+
+
+@dataclass(frozen=True)
+class Exported(Op):
+    """A piece of ONNX graph, which only the ONNX lowering can write."""
+
+    fragment: str  # see `lowering.fragments`
+    result: Shape
+    params: int = 0
+    work: int = 0  # MACs
+
+    counts_as_activation = True
+
+    def output(self, *inputs: Shape) -> Shape:
+        return self.result
+
+    def weights(self, x: Shape) -> dict[str, Shape]:
+        return {"weight": (self.params,)}
+
+    def macs(self, x: Shape) -> int:
+        return self.work
+
 
 OPS: dict[str, type[Op]] = {
     op.__name__: op
     for op in (Conv, Linear, BatchNorm, Activation, Add, Scale, GlobalMean, MaxPool, MeanPool,
-               Flatten, Shuffle, Polynomial, Shortcut)
+               Flatten, Shuffle, Polynomial, Shortcut, Concat, Take, Upsample, Exported)
 }  # fmt: skip
 
 

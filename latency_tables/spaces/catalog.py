@@ -1,15 +1,15 @@
 """The built-in spaces: one YAML file each."""
 
 import re
+from collections.abc import Iterable
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
-from latency_tables.errors import InputError, NotFoundError, excerpt, listing
+from latency_tables.errors import NotFoundError, excerpt, listing
 from latency_tables.spaces.space import Space
 from latency_tables.spaces.variants import changed
 
-MAX_NAME_CHARS = 256
 _FOLDER = Path(__file__).with_name("builtin")
 
 
@@ -19,14 +19,12 @@ def space_names() -> tuple[str, ...]:
 
 
 @lru_cache(maxsize=64)
-def get_space(name: str) -> Space:
-    """A built-in space, with any rules that change it after a `+`."""
+def builtin_space(name: str) -> Space:
+    """With any rules that change it after a `+`. It never reads a file of the user's."""
     base, *rules = plain_name(name).split("+")
     if base not in space_names():
         raise NotFoundError(f"unknown space {excerpt(name)}; there are {listing(space_names())}")
-    if len(name) > MAX_NAME_CHARS:
-        raise InputError(f"a space's name, with its rules, has at most {MAX_NAME_CHARS} characters")
-    return changed(_load(base), rules) if rules else _load(base)
+    return changed(_load(base), rules)
 
 
 def plain_name(name: str) -> str:
@@ -38,11 +36,11 @@ def is_space(name: str) -> bool:
     return plain_name(name).partition("+")[0] in space_names()
 
 
-def describe_spaces() -> list[dict[str, Any]]:
+def describe_spaces(own: Iterable[Space] = ()) -> list[dict[str, Any]]:
     return [
         {key: space.spec[key] for key in ("name", "description", "resolutions", "choices")}
         | {"example": str(space.sample(1, seed=0)[0])}
-        for space in map(get_space, space_names())
+        for space in (*map(builtin_space, space_names()), *own)
     ]
 
 

@@ -1,14 +1,17 @@
 """Which block sits in which slot, for every arch of a space at its resolutions."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from latency_tables.errors import NotCoveredError, listing
+from latency_tables.errors import InputError, NotCoveredError, listing
 from latency_tables.network.blocks import Recipe, make_block
+from latency_tables.network.graph import Block
 from latency_tables.network.ops import Shape
 from latency_tables.spaces.choices import Encoded
 from latency_tables.spaces.slots import UNUSED
@@ -16,6 +19,9 @@ from latency_tables.spaces.space import Space
 from latency_tables.spaces.spelling import MAX_RESOLUTION
 
 EMPTY = -1  # the row of a slot that holds no block
+MAX_ROWS, MAX_CELLS = 60_000, 300_000
+
+Maker = Callable[[Recipe], Block]
 
 
 class SlotRows(NamedTuple):
@@ -79,7 +85,7 @@ class Layout:
         return rows
 
 
-def lay_out(space: Space, share_rows: bool = True) -> Layout:
+def lay_out(space: Space, share_rows: bool = True, make: Maker = make_block) -> Layout:
     """Walks the chain once, tracking which variables the current shape depends on.
 
     Without `share_rows`, a block that several resolutions have in common gets a row for each.
@@ -87,20 +93,30 @@ def lay_out(space: Space, share_rows: bool = True) -> Layout:
     sizes = space.choices.sizes.tolist()
     recipes: list[Recipe] = []
     row_of: dict[tuple[str, int], int] = {}
-    slots = []
+    slots, cells = [], 0
     shaping: tuple[int, ...] = ()
     shapes: dict[tuple[int, ...], Shape] = {
         (at,): space.input_shape(r) for at, r in enumerate(space.resolutions)
     }
     for slot in space.slots:
         variables = tuple(sorted({*shaping, *(lookup.variable for lookup in slot.lookups)}))
-        rows = np.full((len(space.resolutions), *(sizes[v] for v in variables)), EMPTY, np.intp)
+        grid = (len(space.resolutions), *(sizes[v] for v in variables))
+        if (cells := cells + prod(grid)) > MAX_CELLS or len(recipes) > MAX_ROWS:
+            raise InputError(
+                f"{space.name} is too large at layer {slot.name}: a space has at most {MAX_ROWS:,} "
+                f"distinct blocks, in {MAX_CELLS:,} combinations of choices that shape them"
+            )
+        rows = np.full(grid, EMPTY, np.intp)
         outputs = {}
         for cell in product(*map(range, rows.shape)):
             codes = dict(zip(variables, cell[1:], strict=True))
             outputs[cell] = shape = shapes[(cell[0], *(codes[v] for v in shaping))]
             recipe = slot.recipe(codes, shape)
-            if recipe and (block := make_block(recipe)).nodes:
+            try:
+                block = recipe and make(recipe)
+            except InputError as error:
+                raise InputError(f"layer {slot.name}: {error}") from None
+            if recipe and block and block.nodes:
                 key = (block.key, 0 if share_rows else cell[0])
                 rows[cell] = row = row_of.setdefault(key, len(recipes))
                 if row == len(recipes):

@@ -4,13 +4,15 @@ A variable is one entry of one list of choices, such as `ks[3]`. A slot is one p
 chain of blocks. An arch gives each variable a code: the index of the chosen option.
 """
 
+import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from latency_tables.errors import InputError
-from latency_tables.network.blocks import Recipe
+from latency_tables.digest import digest
+from latency_tables.errors import InputError, listing
+from latency_tables.network.blocks import BLOCK_TYPES, DEFINITION, Recipe
 from latency_tables.network.ops import Shape
 
 UNUSED = 255  # the code of a variable that has no effect, or whose value is not an option
@@ -39,6 +41,8 @@ class Slot:
     fixed: dict[str, Any]
     chosen: dict[str, Lookup]  # the parameter `variant` sets several parameters at once
     gate: Lookup | None  # whether the slot holds a block at all
+    definitions: dict[str, str]  # of the space's own blocks, by name or by `export_key`
+    exported: bool  # whether it has torch modules, and they have been
 
     @property
     def lookups(self) -> list[Lookup]:
@@ -49,7 +53,23 @@ class Slot:
             return None
         params = self.fixed | {name: v[codes[at]] for name, (at, v) in self.chosen.items()}
         params |= params.pop("variant", {})
-        return Recipe.of(params.pop("block"), params, shape)
+        block = params.pop("block")
+        if self.definitions:
+            found = self.definitions.get(block) or self.definitions.get(
+                export_key(block, params, shape)
+            )
+            params |= {DEFINITION: found} if found else {}
+            if not found and block not in BLOCK_TYPES and self.exported:
+                raise InputError(
+                    f"{block} was not exported for shape {shape}; add this resolution to those "
+                    "in the space's file"
+                )
+        return Recipe.of(block, params, shape)
+
+
+def export_key(block: str, params: dict[str, Any], shape: Shape) -> str:
+    """A torch module is exported once for each set of parameters and each input."""
+    return digest([block, {k: v for k, v in params.items() if k != "swap"}, shape])
 
 
 def check_size(spec: dict[str, Any]) -> None:
@@ -86,10 +106,19 @@ def read_slots(spec: dict[str, Any], variables: list[Variable]) -> list[Slot]:
         position = reference.get("index", taken[field])
         taken[field] = position + 1
         if (field, position) not in index:
-            raise InputError(f"{spec['name']} refers to {field}[{position}], which is no choice")
-        at = index[field, position]
-        return Lookup(at, tuple(reference.get("values", variables[at].options)))
+            raise InputError(
+                f"a layer takes {field}[{position}], which is no choice; there are "
+                + listing(f"{c['count']} of {name}" for name, c in spec["choices"].items())
+            )
+        options = variables[at := index[field, position]].options
+        if len(values := reference.get("values", options)) != len(options):
+            raise InputError(
+                f"{field} has {len(options)} options, and {len(values)} values are given"
+            )
+        return Lookup(at, tuple(values))
 
+    own = spec.get("blocks", {}) | spec.get("exports", {})
+    definitions = {name: json.dumps(steps) for name, steps in own.items()}
     slots = []
     for layer in spec["layers"]:
         params = dict(layer)
@@ -104,5 +133,5 @@ def read_slots(spec: dict[str, Any], variables: list[Variable]) -> list[Slot]:
             if depth and position >= min(depth.values):
                 gate = Lookup(depth.variable, tuple(position < d for d in depth.values))
             label = f"{name}.{position + 1}" if repeat > 1 else name
-            slots.append(Slot(label, fixed, chosen, gate))
+            slots.append(Slot(label, fixed, chosen, gate, definitions, "exports" in spec))
     return slots

@@ -98,10 +98,12 @@ class Space:
     @cached_property
     def key(self) -> str:
         """A hash of the networks the space can make. Default resolutions play no part."""
-        return digest([self.spec[part] for part in ("channels", "choices", "layers")])
+        parts = ("channels", "choices", "layers", "input", "blocks", "exports")
+        return digest([self.spec[part] for part in parts if part in self.spec])
 
     def input_shape(self, resolution: int) -> Shape:
-        return (self.spec["channels"], resolution, resolution)
+        sizes = self.spec.get("input") or (self.spec["channels"], "r", "r")
+        return tuple(resolution if size == "r" else int(size) for size in sizes)
 
     def at(self, resolutions: Iterable[int] | None) -> "Space":
         """The same space, sampling other resolutions."""
@@ -184,6 +186,8 @@ class Space:
 
     def sample_encoded(self, count: int, seed: int | np.random.Generator | None = None) -> Encoded:
         """Each choice, and the resolution, drawn uniformly."""
+        if count < 0:
+            raise InputError(f"cannot draw {count} archs")
         sizes = np.append(self.choices.sizes, len(self.resolutions))
         rng = np.random.default_rng(seed)
         encoded = rng.integers(sizes, size=(count, len(sizes)), dtype=np.int16)
@@ -192,6 +196,11 @@ class Space:
 
     def sample(self, count: int, seed: int | np.random.Generator | None = None) -> list[Arch]:
         return self.decode(self.sample_encoded(count, seed))
+
+    def distinct(self, nets: Encoded) -> Encoded:
+        """The first of each network, in their order."""
+        codes = np.column_stack([self.choices.normalise(nets[:, :-1]), nets[:, -1]])
+        return nets[np.sort(np.unique(codes, axis=0, return_index=True)[1])]
 
     def smallest(self) -> Arch:
         """The first, and so the lightest, option everywhere, at the lowest resolution."""

@@ -72,7 +72,7 @@ class Speller:
             {
                 spelling: code
                 for code, option in enumerate(variable.options)
-                for spelling in (option, str(option), _plain(option))
+                for spelling in (option, str(option), str(option).lower(), _plain(option))
             }
             for variable in choices.variables
         ]

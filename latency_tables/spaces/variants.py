@@ -9,6 +9,7 @@ from latency_tables.network.blocks import make_block
 from latency_tables.spaces.layout import lay_out
 from latency_tables.spaces.space import Space
 
+MAX_NAME_CHARS = 256
 PRESETS = {
     "polynomial": (
         "relu=poly(0.01,0.5,0)", "maxpool=meanpool",
@@ -19,6 +20,12 @@ PRESETS = {
 
 def changed(space: Space, rules: list[str]) -> Space:
     """A rule is a preset, `OLD=NEW`, `no-OP` or `classes=N`. A later one overrides an earlier."""
+    if not rules:
+        return space
+    if len(name := "+".join([space.name, *rules])) > MAX_NAME_CHARS:
+        raise InputError(f"a space's name, with its rules, has at most {MAX_NAME_CHARS} characters")
+    if "exports" in space.spec:
+        raise InputError(f"rules cannot reach into the torch modules of {space.name}")
     forbidden, replaced, classes = set(), {}, None
     for rule in (each for given in rules for each in PRESETS.get(given, [given])):
         old, _, new = rule.partition("=")
@@ -42,7 +49,6 @@ def changed(space: Space, rules: list[str]) -> Space:
         resized = {"classes": classes} if classes and "classes" in layer else {}
         return layer | resized | ({"swap": swap} if swap else {})
 
-    name = "+".join([space.name, *rules])
     result = Space(space.spec | {"name": name, "layers": list(map(change, space.spec["layers"]))})
     blocks = map(make_block, lay_out(result.at(result.resolutions[-1:])).recipes)
     if left := sorted(forbidden & {swaps.name_of(n.op) for block in blocks for n in block.nodes}):

@@ -7,7 +7,16 @@ from typing import Annotated
 import typer
 
 from latency_tables.errors import LatlabError
-from pfnas_client.cli import archs, constrained, lab, measuring, searching, tables, training
+from pfnas_client.cli import (
+    archs,
+    building,
+    constrained,
+    lab,
+    measuring,
+    searching,
+    tables,
+    training,
+)
 
 app = typer.Typer(
     add_completion=False,
@@ -17,7 +26,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for _command in (
-    measuring.build, tables.predict, measuring.bench, measuring.check, tables.fit, tables.import_,
+    building.build, tables.predict, measuring.bench, measuring.check, tables.fit, tables.import_,
     tables.export, archs.model, archs.count, archs.sample, lab.serve, lab.agent, lab.upload,
     lab.devices, archs.spaces, lab.tables, training.train,
 ):  # fmt: skip

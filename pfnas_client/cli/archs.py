@@ -7,7 +7,7 @@ import typer
 from latency_tables.errors import InputError
 from pfnas_client.cli import options as o
 from pfnas_client.cli import output as out
-from pfnas_client.cli.connecting import open_server
+from pfnas_client.cli.connecting import open_server, open_space
 
 
 def spaces(as_json: o.AsJson = False, server: o.Server = None) -> None:
@@ -32,9 +32,8 @@ def sample(
     as_json: o.AsJson = False,
 ) -> None:
     """Print random archs, one a line."""
-    from latency_tables import get_space
 
-    family = get_space(space).at(o.read_resolutions(resolutions))
+    family = open_space(space).at(o.read_resolutions(resolutions))
     texts = family.texts(family.sample_encoded(count, seed))
     out.emit([{"arch": text} for text in texts], as_json, "\n".join(texts))
 
@@ -43,11 +42,10 @@ def count(
     space: o.SpaceName, archs: o.Archs = None, file: o.ArchFile = None, as_json: o.AsJson = False
 ) -> None:
     """Count parameters, MACs and activations."""
-    from latency_tables import get_space
     from latency_tables.network.graph import Counts
     from latency_tables.spaces.counting import count_many
 
-    family = get_space(space)
+    family = open_space(space)
     nets = o.read_archs(family, archs, file)[0]
     rows = [
         {"arch": text} | dict(zip(Counts._fields, counts, strict=True))
@@ -65,7 +63,6 @@ def model(
     as_json: o.AsJson = False,
 ) -> None:
     """Write an arch as .onnx or .tflite, with the untrained weights it is timed with."""
-    from latency_tables import get_space
     from latency_tables.disk import write_whole
     from latency_tables.lowering.files import model_bytes
 
@@ -73,7 +70,7 @@ def model(
         raise InputError(f"unknown precision {precision!r}; there are fp32, fp16, int8")
     if precision == "fp16" and output.suffix.lower() == ".tflite":
         raise InputError("a TFLite delegate computes in fp16 from the fp32 file; write that one")
-    parsed = get_space(space).parse(arch)
+    parsed = open_space(space).parse(arch)
     content = model_bytes(parsed.network(), output.suffix[1:].lower(), batch, precision)
     write_whole(output, content)
     document = {"arch": str(parsed), "path": str(output), "bytes": len(content)}

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from latency_tables.errors import InputError
 
 if TYPE_CHECKING:
-    from latency_tables.table import Table
+    from latency_tables import Space, Table
+    from latency_tables.table_file import AnyTable
     from pfnas_client.client import Client
 
 # With a server these choose among the targets its agents have offered.
@@ -52,13 +53,54 @@ def open_device(
             yield client, {}
 
 
-def open_table(name: str, server: str | None) -> "Table":
+def open_space(name: str, server: str | None = None) -> "Space":
+    """A server may know a name that this machine does not."""
+    from latency_tables.spaces.catalog import is_space
+    from latency_tables.spaces.files import get_space, is_space_file
+
+    if not (is_space(name) or is_space_file(name)):
+        if Path(name).is_file():
+            raise InputError(f"{name} is neither a space (.yaml, .py) nor a model (.onnx, .tflite)")
+        if server:
+            with open_server(server) as client:
+                return client.space(name)
+    return get_space(name)
+
+
+def for_archs(table: "AnyTable", space: "Space | None") -> "Table":
+    from latency_tables import Table
+
+    if space:
+        return table.on(space)
+    if not isinstance(table, Table):
+        raise InputError("this is a kernel table: name the archs' space with --space")
+    return table
+
+
+def open_table(name: str, server: str | None) -> "AnyTable":
     from latency_tables.table_file import load_table
 
     if Path(name).exists() or not re.fullmatch("[0-9a-f]{16}", name):
         return load_table(name)
     with open_server(server) as client:
         return client.table(name)
+
+
+def settings_for(
+    models: list[Path], given: dict[str, Any], remote: bool, timing_them: bool = True
+) -> dict[str, Any]:
+    """The runtime follows from the files, which are checked before anything starts."""
+    from latency_tables.disk import read_start
+    from latency_tables.models.files import format_of
+
+    formats = {format_of(read_start(model, 8)) for model in models}
+    if len(formats) > 1:
+        raise InputError("give either ONNX or TFLite models: each needs its own runtime")
+    if remote:
+        return given
+    if timing_them and given.get("precision", "fp32") != "fp32" and "delegate" not in given:
+        raise InputError("--precision is for archs: a model file has its own")
+    return ({"runtime": "tflite"} if formats == {"tflite"} else {}) | given
 
 
 def settings_like(

@@ -10,7 +10,7 @@ import typer
 from latency_tables.errors import InputError, excerpt
 from pfnas_client.cli import options as o
 from pfnas_client.cli import output as out
-from pfnas_client.cli.connecting import open_table
+from pfnas_client.cli.connecting import open_space, open_table
 from pfnas_client.search import SOURCES
 
 Count = Annotated[str | None, typer.Option(metavar="N", help="As in 2200000, 2.2M or 300k.")]
@@ -60,22 +60,26 @@ def cnas(
 
     After an interruption, or with more --evaluations, the same command carries on.
     """
-    from latency_tables import get_space
+    from latency_tables import Table
+    from latency_tables.spaces.catalog import plain_name
+    from latency_tables.spaces.variants import changed
     from pfnas_client import cnas as library
     from pfnas_client.cnas.plot import plot_front
     from pfnas_client.cnas.rules import read_rules
     from pfnas_client.search.accuracy import SourceOptions
 
     out.reserve_stdout()
-    family = get_space("+".join([space, *(read_rules(rules) if rules else [])]))
+    family = changed(
+        open_space(space, server), list(map(plain_name, read_rules(rules) if rules else []))
+    )
     if len(table or []) != len(max_latency or []):
         raise InputError("give one --max-latency for each --table, in the same order")
     tables, sizes = (
         [open_table(name, server) for name in table or []],
         o.read_resolutions(resolutions),
     )
-    if tables and not sizes:
-        sizes = sorted(set.intersection(*(set(each.space.resolutions) for each in tables)))
+    if not sizes and (own := [each.space for each in tables if isinstance(each, Table)]):
+        sizes = sorted(set.intersection(*(set(each.resolutions) for each in own)))
         sizes = [size for size in sizes if size in family.resolutions] or sizes
     params, macs, activations = map(_read_count, (max_params, max_macs, max_activations))
     limits = library.Limits(

@@ -1,76 +1,61 @@
-"""Commands that spend device time."""
+"""Commands that measure nets and models now."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from pfnas_client.cli import options as o
 from pfnas_client.cli import output as out
-from pfnas_client.cli.connecting import open_device, open_table, settings_like
+from pfnas_client.cli.connecting import (
+    open_device,
+    open_space,
+    open_table,
+    settings_for,
+    settings_like,
+)
 
-
-@o.with_settings
-def build(
-    space: o.SpaceName,
-    output: o.Output,
-    settings: dict[str, Any],
-    resolutions: o.Resolutions = None,
-    seconds: Annotated[
-        float | None,
-        typer.Option(help="Time to spend measuring. By default 52, or more on a slow device."),
-    ] = None,
-    report: o.Report = None,
-    as_json: o.AsJson = False,
-    server: o.Server = None,
-    device: o.Device = None,
-) -> None:
-    """Measure a device and write its validated table."""
-    from latency_tables import get_space
-
-    sized = get_space(space).at(o.read_resolutions(resolutions))
-    out.check_outputs(output, report)
-    try:
-        with (
-            open_device(server, device, settings) as (client, on),
-            out.job_progress("Measuring") as show,
-        ):
-            table = client.build(
-                sized.name, resolutions=sized.resolutions, seconds=seconds, progress=show, **on
-            )
-    except KeyboardInterrupt:
-        out.say("Stopped. The same command takes the build up again.")
-        raise
-    out.deliver(table, output, report, as_json)
+if TYPE_CHECKING:
+    from latency_tables.table_file import AnyTable
+    from pfnas_client.client import Client
 
 
 @o.with_settings
 def bench(
-    space: o.SpaceName,
+    subject: Annotated[
+        str, typer.Argument(metavar="SPACE|MODEL", help="A space, or an .onnx or .tflite file.")
+    ],
     settings: dict[str, Any],
-    archs: o.Archs = None,
+    more: o.Archs = None,
     file: o.ArchFile = None,
-    visits: Annotated[int, typer.Option(help="Separate loads and timings of each arch.")] = 9,
+    shape: o.Shape = None,
+    per_op: o.PerOp = False,
+    visits: Annotated[int, typer.Option(help="Separate loads and timings of each.")] = 9,
     as_json: o.AsJson = False,
     server: o.Server = None,
     device: o.Device = None,
 ) -> None:
-    """Measure whole nets now. Exits with 1 if any failed."""
-    from latency_tables import get_space
+    """Measure archs of a space, or model files. Exits with 1 if any failed."""
+    from latency_tables.models.graph import read_shapes
 
-    family = get_space(space)
-    texts = family.texts(o.read_archs(family, archs, file)[0])
+    how: dict[str, Any] = {"visits": visits, "fresh": True, "per_op": per_op}
+    if models := o.read_models([subject, *(more or [])], file, shape):
+        how["shapes"], settings = (
+            read_shapes(shape or []),
+            settings_for(models, settings, bool(server)),
+        )
+    else:
+        family = open_space(subject, server)
+        texts = family.texts(o.read_archs(family, more, file)[0])
     with (
         open_device(server, device, settings) as (client, on),
         out.job_progress("Measuring") as show,
     ):
-        results = client.benchmark(
-            family.name, texts, visits=visits, fresh=True, progress=show, **on
-        )
-    out.emit_rows(results, ["latency_ms", "low_ms", "high_ms", "arch"], as_json)
-    failures = [result for result in results if "error" in result]
-    for result in failures:
-        out.say(f"latlab: {result['arch']} failed: {result['error']}")
-    raise typer.Exit(1 if failures else 0)
+        how |= on | {"progress": show}
+        if models:
+            results = out.each_model(models, lambda path: client.benchmark_model(path, **how))
+        else:
+            results = client.benchmark(family, texts, **how)
+    out.emit_latencies(results, per_op, as_json)
 
 
 @o.with_settings
@@ -96,29 +81,18 @@ def check(
     loaded = open_table(table, server)
     if server and not device and loaded.target and loaded.target["device"] != "local":
         device = loaded.target["device"]
-    settings, nets = (
-        settings_like(loaded.target, settings, bool(server)),
-        checking.nets_to_check(loaded),
-    )
-    jobs: list[dict[str, Any]] = []
+    settings = settings_like(loaded.target, settings, bool(server))
     with (
         open_device(server, device, settings) as (client, on),
         out.job_progress("Measuring") as show,
     ):
-
-        def watch(job: dict[str, Any]) -> None:
-            jobs.append(job)
-            show(job)
-
-        results = client.benchmark(
-            loaded.space.name, nets, visits=checking.VISITS, fresh=True, progress=watch, **on
-        )
+        predicted, results = _measure_again(loaded, client, on | {"progress": show})
         known = {
             i: t
             for d in client.devices()
             for i, t in [(d["target_id"], d["target"]), *d["other_targets"].items()]
         }
-    now, then = known[jobs[0]["target"]] if jobs else {}, loaded.target or {}
+    now, then = known[results[0]["target"]], loaded.target or {}
     changed = {
         key: [then[key], now[key]]
         for key in then
@@ -126,13 +100,30 @@ def check(
     }
     for key, (old, new) in changed.items():
         out.say(f"This is not the table's target: {key} is {new}, and was {old}.")
-    found = checking.judge(loaded, results, tolerance) | {"changed": changed}
+    found = checking.judge(predicted, results, tolerance) | {"changed": changed}
     text = (
         f"{table} {'holds' if found['holds'] else 'does not hold'}: mean error "
-        f"{found['mean_percent']:.1f}% on {len(nets)} nets, "
+        f"{found['mean_percent']:.1f}% on {len(results)} nets, "
         f"with {found['tolerance_percent']:g}% allowed.\n"
         f"Nets take {found['shift_percent']:+.1f}% against the table; without that shift it is "
         f"{found['mean_percent_without_shift']:.1f}%."
     )
     out.emit(found, as_json, text)
     raise typer.Exit(0 if found["holds"] else 1)
+
+
+def _measure_again(
+    table: "AnyTable", client: "Client", how: dict[str, Any]
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """What the table says of a few nets, and what they take now."""
+    from latency_tables import Table, checking
+
+    how |= {"visits": checking.VISITS, "fresh": True}
+    if isinstance(table, Table):
+        nets = checking.nets_to_check(table)
+        return table.results(nets), client.benchmark(table.space, nets, **how)
+    pairs = [
+        (predicted, client.benchmark_model(content, **how))
+        for predicted, content in checking.models_to_check(table)
+    ]
+    return [pair[0] for pair in pairs], [pair[1] for pair in pairs]

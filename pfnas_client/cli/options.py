@@ -15,7 +15,20 @@ if TYPE_CHECKING:
     from latency_tables.spaces.choices import Encoded
     from latency_tables.spaces.space import Space
 
-SpaceName = Annotated[str, typer.Argument(metavar="SPACE", help="A name from `latlab spaces`.")]
+SpaceName = Annotated[
+    str,
+    typer.Argument(metavar="SPACE", help="A name from `latlab spaces`, or your own .yaml or .py."),
+]
+ForSpace = Annotated[
+    str | None, typer.Option("--space", help="With a kernel table: the space of the archs.")
+]
+Shape = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="[NAME=]1x3x224x224", help="A model's open dimensions. Repeat it by input."
+    ),
+]
+PerOp = Annotated[bool, typer.Option("--per-op", help="Also show where the time goes.")]
 TableName = Annotated[
     str, typer.Argument(metavar="TABLE", help="A file, or an id from `latlab tables`.")
 ]
@@ -118,6 +131,18 @@ def read_resolutions(text: str | None) -> list[int] | None:
     return None if text is None else read_integers(text, "--resolutions")
 
 
+def read_models(given: list[str], file: Path | None, shapes: list[str] | None) -> list[Path]:
+    """The arguments as model files, or none if they are a space and its archs."""
+    from latency_tables.models.files import is_model_path
+
+    models = [text for text in given if is_model_path(text)]
+    if models and (file or len(models) < len(given)):
+        raise InputError("give either model files or archs, not both")
+    if shapes and not models:
+        raise InputError("--shape is for an .onnx or .tflite file")
+    return list(map(Path, models))
+
+
 def read_archs(
     space: "Space", archs: list[str] | None, file: Path | None
 ) -> tuple["Encoded", list[str]]:
@@ -127,9 +152,9 @@ def read_archs(
     from latency_tables.records import read_records
 
     if not archs and not file:
-        raise InputError(f"give an arch or --file; `latlab sample {space.name}` prints some")
+        raise InputError("give an arch or --file; `latlab sample SPACE` prints some")
     for name in (arch for arch in archs or [] if len(arch) < 200 and Path(arch).is_file()):
-        raise InputError(f"{name} is a file: pass it with --file")
+        raise InputError(f"{name} is a file: pass archs with --file; a model is .onnx or .tflite")
     places = [f"arch {at}" for at, _ in enumerate(archs or [], 1)]
     nets = space.encode(archs or [], places)
     if file is None:

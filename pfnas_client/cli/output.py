@@ -8,14 +8,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from latency_tables.errors import InputError
+from latency_tables.errors import InputError, NotCoveredError
 
 if TYPE_CHECKING:
-    from latency_tables.table import Table
+    from latency_tables.table_file import AnyTable
 
 _LINE_EVERY_S = 5.0
+_LATENCY = ("latency_ms", "low_ms", "high_ms")
 _VERDICTS = {
-    "poor": "This table is poor. If more timings from an idle device do not help, no sum of blocks "
+    "poor": "This table is poor. If more timings from an idle device do not help, no sum "
     "describes it: measure the nets you care about with `latlab bench`.",
     "noisy": "The device was too noisy to judge this table. Quieten it, or raise --seconds.",
 }
@@ -36,6 +37,46 @@ def emit(document: Any, as_json: bool, text: str) -> None:
 
 def emit_rows(rows: list[dict[str, Any]], columns: Sequence[str], as_json: bool) -> None:
     emit(rows, as_json, "" if as_json else aligned(rows, columns))
+
+
+def each_model(models: list[Path], work: Callable[[Path], dict[str, Any]]) -> list[dict[str, Any]]:
+    """Among several, one that is refused fails alone."""
+    results = []
+    for path in models:
+        try:
+            result = work(path)
+        except InputError as error:
+            if len(models) == 1 and not isinstance(error, NotCoveredError):
+                raise
+            result = dict.fromkeys(_LATENCY) | {"error": str(error).removeprefix(f"{path}: ")}
+        results.append({"model": ""} | result | {"model": str(path)})
+    return results
+
+
+def emit_latencies(results: list[dict[str, Any]], per_op: bool, as_json: bool) -> None:
+    """Ends the command, with status 1 if any result has an error."""
+    subject = "model" if "model" in results[0] else "arch"
+    parts = [] if as_json else [aligned(results, [*_LATENCY, subject])]
+    for result in results if per_op and not as_json else ():
+        if rows := _breakdown(result):
+            parts += [f"{result[subject]}\n{aligned(rows, list(rows[0]))}"]
+    emit(results, as_json, "\n\n".join(parts[1:] + parts[:1]))
+    failures = [result for result in results if "error" in result]
+    for result in failures:
+        say(f"latlab: {result[subject]}: {result['error']}")
+    sys.exit(1 if failures else 0)
+
+
+def _breakdown(result: dict[str, Any]) -> list[dict[str, Any]]:
+    def cells(ms: float) -> dict[str, Any]:
+        return {"ms": ms, "share": f"{ms / result['latency_ms']:.1%}"}
+
+    return [cells(ms) | {"block": name} for name, ms in result.get("blocks", {}).items()] or [
+        cells(row["latency_ms"])
+        | {"kernel": row["kernel"], "output": "x".join(map(str, row["shape"]))}
+        | {"nodes": repr(" + ".join(row["nodes"]))[1:-1] or "(a change of layout)"}
+        for row in result.get("kernels", ())
+    ]
 
 
 def aligned(rows: list[dict[str, Any]], columns: Sequence[str]) -> str:
@@ -101,7 +142,7 @@ def write_winners(
             write_whole(folder / f"winner-{name}.json", json.dumps(result["subnet"]).encode())
 
 
-def deliver(table: "Table", output: Path, report: Path | None, as_json: bool) -> None:
+def deliver(table: "AnyTable", output: Path, report: Path | None, as_json: bool) -> None:
     """Saves a new table and says how good it is."""
     from latency_tables.table_file import save_table
 
@@ -111,13 +152,20 @@ def deliver(table: "Table", output: Path, report: Path | None, as_json: bool) ->
 
         write_report(table, report)
     summary = table.summary()
-    sizes = table.space.resolutions
-    span = (
-        _cell(list(sizes))
-        if len(sizes) < 8
-        else f"{len(sizes)} sizes from {sizes[0]} to {sizes[-1]}"
-    )
-    lines = [f"Wrote {output}: {summary['rows']} blocks of {table.space.name} at {span} px"]
+    sizes, source = summary["resolutions"], summary["source"]
+    if sizes:
+        span = (
+            _cell(sizes) if len(sizes) < 8 else f"{len(sizes)} sizes from {sizes[0]} to {sizes[-1]}"
+        )
+        lines = [f"Wrote {output}: {summary['rows']} blocks of {summary['space']} at {span} px"]
+    else:
+        lines = [
+            f"Wrote {output}: {summary['rows']} kinds of kernel, from {source['kernels']:,} timed"
+        ]
+    if added := source.get("added"):
+        lines.append(f"--cover added {'; '.join(added)}")
+    if reused := source.get("reused_blocks"):
+        lines.append(f"{reused} blocks were known from an earlier build, and were not timed again")
     if table.target:
         lines.append(describe_target(table.target))
     if summary["missing_rows"]:
@@ -188,6 +236,12 @@ def job_progress(doing: str) -> Iterator[Callable[[dict[str, Any]], None]]:
                 if job["waiting_for"]
                 else f"{job['done']} visits{left}"
             )
+            if (
+                job["budget_s"]
+                and job["done"] == job["total"] > 0
+                and job["spent_s"] > 0.95 * whole_s
+            ):
+                note = "fitting the table"
             show(min(job["spent_s"] / whole_s, 0.99) if whole_s else 0, note)
 
         yield update

@@ -1,5 +1,6 @@
 """The commands `search pfnas` and `search ask`."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +11,14 @@ import typer
 from latency_tables.errors import InputError, MeasurementError, excerpt
 from pfnas_client.cli import options as o
 from pfnas_client.cli import output as out
-from pfnas_client.cli.connecting import open_device, open_server, open_table, settings_like
+from pfnas_client.cli.connecting import (
+    for_archs,
+    open_device,
+    open_server,
+    open_space,
+    open_table,
+    settings_like,
+)
 from pfnas_client.search import SOURCES
 
 if TYPE_CHECKING:
@@ -42,6 +50,7 @@ def pfnas(
     budget_in: Annotated[
         str, typer.Option(help="latency (ms), macs (millions) or memory (MB).")
     ] = "latency",
+    for_space: o.ForSpace = None,
     resolutions: o.Resolutions = None,
     method: Annotated[
         str, typer.Option(help="refined, paper, multi-objective, random or evolution.")
@@ -80,8 +89,10 @@ def pfnas(
         raise InputError("--triplets and --measure-samples each go alone, with a latency budget")
     if not (accuracy or triplets):
         raise InputError(f"give --accuracy: {SOURCES}")
-    space, priced = _start(table, server, None if own_timings else device, settings)
     wanted, sizes, known = _read_budgets(budgets), o.read_resolutions(resolutions), None
+    space, priced = _start(
+        table, for_space, sizes, server, None if own_timings else device, settings
+    )
     if triplets:
         space, known, source = sampling.from_file(
             triplets, space, sizes, latency_column, accuracy_column
@@ -155,17 +166,22 @@ def _read_budgets(text: str | None) -> list[float]:
 
 
 def _start(
-    name: str, server: str | None, device: str | None, settings: dict[str, Any]
-) -> tuple["Space", "Table | None"]:
-    from latency_tables.spaces.catalog import get_space, is_space
-
-    if not is_space(name) or Path(name).is_file():
-        table = open_table(name, server)
+    name: str, for_space: str | None, sizes: list[int] | None, server: str | None,
+    device: str | None, settings: dict[str, Any],
+) -> tuple["Space", "Table | None"]:  # fmt: skip
+    if (
+        name.lower().endswith(".json")
+        or re.fullmatch("[0-9a-f]{16}", name)
+        or (Path(name).is_file() and not name.lower().endswith((".yaml", ".yml", ".py")))
+    ):
+        space = open_space(for_space, server).at(sizes) if for_space else None
+        table = for_archs(open_table(name, server), space)
     elif server and device:
+        space = open_space(name, server).at(sizes)
         with open_server(server) as client:
-            table = client.cost(device, name, settings or None)
+            table = client.cost(device, space, settings or None).on(space)
     else:
-        return get_space(name), None
+        return open_space(name, server), None
     return table.space, table
 
 
@@ -191,7 +207,7 @@ def _measuring(
         def measure(archs: list[str], visits: int = 9) -> list[dict[str, Any]]:
             with out.job_progress("Measuring") as show:
                 return client.benchmark(
-                    space.name, archs, visits=visits, fresh=True, progress=show, **on
+                    space, archs, visits=visits, fresh=True, progress=show, **on
                 )
 
         yield measure

@@ -8,20 +8,45 @@ import typer
 from latency_tables.errors import InputError
 from pfnas_client.cli import options as o
 from pfnas_client.cli import output as out
-from pfnas_client.cli.connecting import open_table
+from pfnas_client.cli.connecting import for_archs, open_space, open_table
 
 
 def predict(
     table: o.TableName,
-    archs: o.Archs = None,
+    archs: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[ARCH|MODEL]...", help="Archs or, for a kernel table, model files."
+        ),
+    ] = None,
     file: o.ArchFile = None,
+    space: o.ForSpace = None,
+    shape: o.Shape = None,
+    per_op: o.PerOp = False,
     as_json: o.AsJson = False,
     server: o.Server = None,
 ) -> None:
-    """Price archs from a table, with a 95% interval."""
+    """Price archs or model files, with a 95% interval. Exits with 1 if a model has no price."""
+    from latency_tables import Table
+    from latency_tables.models.graph import read_shapes
+
     loaded = open_table(table, server)
-    results = loaded.results(*o.read_archs(loaded.space, archs, file))
-    out.emit_rows(results, ["latency_ms", "low_ms", "high_ms", "arch"], as_json)
+    if models := o.read_models(archs or [], file, shape):
+        if isinstance(kernels := loaded, Table):
+            raise InputError(
+                f"{table} prices archs of {kernels.space.name}. A model file needs a kernel table: "
+                "latlab build ops -o ops.json"
+            )
+        shapes = read_shapes(shape or [])
+        results = out.each_model(models, lambda path: kernels.predict(path, shapes).result())
+    else:
+        family = open_space(space, server) if space else for_archs(loaded, None).space
+        nets, places = o.read_archs(family, archs, file)
+        priced = loaded.on(family.at(set(nets[:, -1].tolist())))
+        results = priced.results(nets, places)
+        for result in results if per_op else ():
+            result["blocks"] = priced.breakdown(result["arch"])
+    out.emit_latencies(results, per_op, as_json)
 
 
 def fit(
@@ -38,12 +63,11 @@ def fit(
 
     It covers the resolutions in the file, unless --resolutions says otherwise.
     """
-    from latency_tables import get_space
     from latency_tables.fitting.from_measurements import fit_table
     from latency_tables.records import read_records
 
     out.check_outputs(output, report, file)
-    family = get_space(space)
+    family = open_space(space)
     records = read_records(file, family)
     source = {"file": file.name, "column": column}
     table = fit_table(
@@ -64,12 +88,11 @@ def import_(
     as_json: o.AsJson = False,
 ) -> None:
     """Read a table in the ofa, proxyless or nsganetv2 format."""
-    from latency_tables import get_space
     from latency_tables.formats.peers import import_path
 
     out.check_outputs(output, None, path)
     out.deliver(
-        import_path(get_space(space), path, o.read_resolutions(resolutions)), output, None, as_json
+        import_path(open_space(space), path, o.read_resolutions(resolutions)), output, None, as_json
     )
 
 
@@ -79,6 +102,8 @@ def export(
         str, typer.Option(help="json, csv, ofa (a folder), proxyless, nsganetv2 or picture.")
     ],
     output: o.Output,
+    space: o.ForSpace = None,
+    resolutions: o.Resolutions = None,
     as_json: o.AsJson = False,
     server: o.Server = None,
 ) -> None:
@@ -87,6 +112,10 @@ def export(
     from latency_tables.formats import export_files
 
     loaded, written = open_table(table, server), [output]
+    if space:
+        loaded = loaded.on(open_space(space, server).at(o.read_resolutions(resolutions)))
+    elif resolutions:
+        raise InputError("--resolutions goes with a kernel table and --space")
     if output.resolve() == Path(table).resolve():
         raise InputError(f"-o {output} would overwrite the table itself")
     if format.lower() == "picture":

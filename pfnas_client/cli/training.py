@@ -5,9 +5,10 @@ from typing import Annotated
 
 import typer
 
+from latency_tables.extras import require
 from pfnas_client.cli import options as o
 from pfnas_client.cli import output as out
-from pfnas_client.extras import require
+from pfnas_client.cli.connecting import open_space
 
 
 def train(
@@ -39,11 +40,10 @@ def train(
     After an interruption, the same command resumes.
     """
     require("torch", "training")
-    from latency_tables import get_space
     from latency_tables.records import read_records
     from pfnas_client.training import run
 
-    family = get_space(space).at(o.read_resolutions(resolutions))
+    family = open_space(space).at(o.read_resolutions(resolutions))
     if arch and arch.endswith(".json"):
         arch = family.texts(read_records(Path(arch), family).nets)[0]
     chosen, schedule = (

@@ -1,5 +1,6 @@
 """Scores candidates here, or on a Ray cluster. One that fails is recorded, not raised."""
 
+import json
 import logging
 import os
 from collections.abc import Callable, Iterator
@@ -9,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from latency_tables.errors import LatlabError, ServerError
-from latency_tables.spaces.catalog import get_space
+from latency_tables.extras import require
 from latency_tables.spaces.space import Space
-from pfnas_client.extras import require
 from pfnas_client.search.accuracy import Accuracy, Source, SourceOptions, open_accuracy
 
 Evaluation = dict[str, Any]  # `arch`, and either `accuracy` or `error`
@@ -37,7 +37,7 @@ def evaluator(
     except (ConnectionError, ValueError, RuntimeError) as error:
         raise ServerError(f"no Ray cluster answers at {ray_address}: {error}") from None
     task = ray.remote(num_gpus=int(options.provider != "cpu"), max_calls=0)(_evaluate_there)
-    setting = (source, space.name, space.resolutions, options, str(Path.cwd()))
+    setting = (source, json.dumps(space.spec), options, str(Path.cwd()))
 
     def evaluate(archs: list[str]) -> Iterator[Evaluation]:
         for arch, pending in [(arch, task.remote(setting, arch)) for arch in archs]:
@@ -71,9 +71,9 @@ def _evaluate_there(setting: tuple[Any, ...], arch: str) -> Evaluation:
 
 @lru_cache(maxsize=1)
 def _opened_there(
-    source: Source, name: str, resolutions: tuple[int, ...], options: SourceOptions, folder: str
+    source: Source, spec: str, options: SourceOptions, folder: str
 ) -> tuple[Accuracy, Space]:
     if Path(folder).is_dir():  # relative paths mean what they meant to the caller
         os.chdir(folder)
-    space = get_space(name).at(resolutions)
+    space = Space(json.loads(spec))
     return open_accuracy(source, space, options), space

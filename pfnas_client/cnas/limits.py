@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from latency_tables.errors import InputError, excerpt, listing
 from latency_tables.spaces.choices import Encoded
 from latency_tables.spaces.space import Space
-from latency_tables.table import Floats, Table
+from latency_tables.table import Floats
+from latency_tables.table_file import AnyTable
 from pfnas_client.search.costs import Cost
 
 PENALTY = 1e10
@@ -33,7 +34,7 @@ class Limits:
         macs: float | None = None,
         activations: float | None = None,
         memory_mb: float | None = None,
-        latency: Iterable[tuple[Table, float]] = (),
+        latency: Iterable[tuple[AnyTable, float]] = (),
         weights: Mapping[str, float] | None = None,
     ) -> None:
         self.space = space
@@ -65,9 +66,8 @@ class Limits:
             else [("memory", "memory", Cost(space, None, "memory"), memory_mb)]
         )
         for table, limit in latency:
-            if table.space != space:
-                raise InputError(f"table {table.id} is of {table.space.name}, not of {space.name}")
-            others.append(("latency", f"latency in table {table.id}", Cost(space, table), limit))
+            cost = Cost(space, table.on(space))
+            others.append(("latency", f"latency in table {table.id}", cost, limit))
         self.figures += [
             Figure(name, cost, limit, chosen[kind] / max(limit, 1e-9))
             for kind, name, cost, limit in others

@@ -73,7 +73,9 @@ def _read(arrays: Any, file: Path) -> Frontier:
         raise InputError(f"{file} is version {about['version']}; this latlab reads {VERSION}")
     space = Space(about["space"])
     cost = Cost(
-        space, about["table"] and parse_table(json.dumps(about["table"])), about["budget_in"]
+        space,
+        about["table"] and parse_table(json.dumps(about["table"])).on(space),
+        about["budget_in"],
     )
     known = Triplets._make(arrays[name] for name in Triplets._fields)
     frontier = Frontier(cost, about["budgets"], about["method"], known, about["seed"])

@@ -49,6 +49,8 @@ def search(
 
     `triplets` are measured nets to learn from, in place of `samples` random ones.
     """
+    if not isinstance(table, Table | Space):
+        raise InputError("a kernel table needs a space to search: pass table.on(space)")
     space = (table.space if isinstance(table, Table) else table).at(resolutions)
     cost = Cost(space, table if isinstance(table, Table) else None, budget_in)
     wanted = list(map(float, () if budgets is None else budgets))

@@ -3,26 +3,30 @@
 import itertools
 import logging
 import time
-from functools import lru_cache
+from functools import cache, lru_cache
+from typing import Any
 
 import pydantic_core
 import sqlalchemy as sa
 from fastapi import Request, Response
+from fastapi.responses import StreamingResponse
 from starlette.concurrency import run_in_threadpool
 
 from latency_tables import wire
 from latency_tables.errors import ConflictError, ForbiddenError, InputError, LatlabError
+from latency_tables.kernels.random_nets import for_target
 from latency_tables.lowering.files import model_bytes
 from latency_tables.network.blocks import Recipe, make_block
 from latency_tables.network.graph import Network
-from latency_tables.spaces.catalog import get_space
 from profiler_server import benchmarks, devices, queue
+from profiler_server.lab import Lab
 from profiler_server.routes.plumbing import Id, lab_of, make_router, reply
 
 log = logging.getLogger("latlab.server")
 router = make_router("agents")
 
-MAX_MODEL_PARAMS = 60_000_000
+MAX_MODEL_PARAMS = 80_000_000
+_A_FILE: dict[int | str, dict[str, Any]] = {200: {"content": {"application/octet-stream": {}}}}
 
 
 def _require_own(request: Request, device: str) -> None:
@@ -83,7 +87,8 @@ async def lease(request: Request, body: wire.LeaseRequest) -> Response:
     def take() -> bytes | None:
         with lab.database.write() as db:
             leased = queue.lease(db, body.target, body.job, body.max_items, time.time(), lease_s)
-        return leased and _lease_json(leased, lease_s)
+            settings = devices.find(db, body.target).settings
+        return leased and _lease_json(lab, leased, settings)
 
     # Work leased to an agent that died while it waited would sit until the lease expired.
     found = await lab.signals.poll(body.target, has_work, bool, body.wait_s)
@@ -97,15 +102,21 @@ def _block_json(recipe: Recipe) -> bytes:
     return pydantic_core.to_json(make_block(recipe).description)
 
 
-def _lease_json(leased: queue.Leased, lease_s: float) -> bytes:
+def _lease_json(lab: Lab, leased: queue.Leased, target: dict[str, Any]) -> bytes:
     """A `wire.Lease`, joined from each block's JSON, which is written only once."""
-    space, items = get_space(leased.space), []
+    space, items = cache(lambda: lab.spaces.of_job(leased.job.space, leased.job.space_id)), []
     for item in leased.items:
-        recipes = [Recipe.of(*item.recipe)] if item.recipe else space.parse(item.label).recipes()
-        blocks = b",".join(map(_block_json, recipes))
-        inner = b"true" if item.recipe else b"false"
-        items.append(b'{"id":%d,"inner":%b,"network":[%b]}' % (item.id, inner, blocks))
-    fields = (leased.token.encode(), lease_s, b",".join(items))
+        head = {"id": item.id, "by_kernel": item.role == "profile"}
+        if isinstance(item.recipe, dict):
+            drawn = item.recipe.get("random") and {
+                "network": for_target(item.label, target).describe()
+            }
+            items.append(pydantic_core.to_json(head | (drawn or item.recipe)))
+            continue
+        recipes = [Recipe.of(*item.recipe)] if item.recipe else space().parse(item.label).recipes()
+        opening = pydantic_core.to_json(head | {"inner": bool(item.recipe)})[:-1]
+        items.append(b'%b,"network":[%b]}' % (opening, b",".join(map(_block_json, recipes))))
+    fields = (leased.token.encode(), lab.options.lease_s, b",".join(items))
     return b'{"token":"%b","lease_s":%r,"items":[%b]}' % fields
 
 
@@ -141,11 +152,16 @@ def report(request: Request, token: Id, body: wire.Report) -> None:
         lab.plan_soon()
 
 
-@router.post(
-    "/agent/model",
-    responses={200: {"content": {"application/octet-stream": {}}}},
-    response_class=Response,
-)
+@router.get("/agent/models/{id}", responses=_A_FILE, response_class=Response)
+def download(request: Request, id: Id) -> Response:
+    """A user's model."""
+    uploads = lab_of(request).uploads
+    return StreamingResponse(
+        uploads.pieces(uploads.find(id)), media_type="application/octet-stream"
+    )
+
+
+@router.post("/agent/model", responses=_A_FILE, response_class=Response)
 def model(body: wire.ModelRequest) -> Response:
     """Writes a model file for an agent that can run the format but not write it."""
     try:

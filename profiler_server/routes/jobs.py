@@ -7,11 +7,10 @@ import sqlalchemy as sa
 from fastapi import Query, Request, Response
 from starlette.concurrency import run_in_threadpool
 
-from latency_tables.spaces.catalog import get_space
-from profiler_server import benchmarks, builds, devices, queue
+from profiler_server import benchmarks, devices, orders, queue, spaces, uploads
 from profiler_server.lab import Lab
 from profiler_server.routes.plumbing import Id, Wait, lab_of, make_router, reply
-from profiler_server.routes.shapes import BenchmarkRequest, BuildRequest, JobView
+from profiler_server.routes.shapes import BenchmarkRequest, BuildRequest, JobView, Plan
 from profiler_server.storage.schema import jobs
 
 router = make_router("jobs")
@@ -67,18 +66,23 @@ async def _follow(lab: Lab, job_id: str, wait_s: float) -> dict[str, Any]:
 
 @router.post("/benchmark", response_model=JobView, responses=_ACCEPTED)
 async def benchmark(request: Request, body: BenchmarkRequest, wait: Wait = 0) -> Response:
-    """Measures archs on a device. A repeat is answered from what is stored, unless `fresh`."""
+    """Measures archs or a model. A repeat is answered from what is stored, unless `fresh`."""
     lab = lab_of(request)
 
     def submit() -> str:
-        space = get_space(body.space)
+        space = lab.spaces.resolve(body.space) if body.space is not None else None
         with lab.database.read() as db:
-            target = devices.resolve(db, body.device, body.target, time.time()).id
-        entries = benchmarks.read_entries(space, body.listed())
+            known = devices.resolve(db, body.device, body.target, time.time())
+        if space:
+            devices.require_fit(space, known.settings)
+            entries = benchmarks.read_entries(space, body.listed())
+            asked = benchmarks.Asked(entries, space.name, spaces.id_of(space))
+        else:
+            model = lab.uploads.find(str(body.model))
+            asked = benchmarks.of_model(*uploads.for_agent(model, body.shapes, known.settings))
+        target, how = known.id, (body.visits, body.fresh, body.per_op)
         with lab.database.write() as db:
-            job = benchmarks.submit(
-                db, target, space, entries, body.visits, body.fresh, time.time()
-            )
+            job = benchmarks.submit(db, target, asked, *how, time.time())
         lab.changed(job, target)
         return job
 
@@ -86,18 +90,14 @@ async def benchmark(request: Request, body: BenchmarkRequest, wait: Wait = 0) ->
     return reply(view, 200 if wait and _has_ended(view) else 202)
 
 
-@router.post("/tables", response_model=JobView, responses=_ACCEPTED)
+@router.post("/tables", response_model=JobView | Plan, responses=_ACCEPTED)
 async def build(request: Request, body: BuildRequest, wait: Wait = 0) -> Response:
     """Builds a table on a device. If the same build is under way, this joins it."""
     lab = lab_of(request)
-
-    def submit() -> tuple[str, bool]:
-        space = get_space(body.space).at(body.resolutions)
-        with lab.database.write() as db:
-            target = devices.resolve(db, body.device, body.target, time.time()).id
-            return builds.submit(db, target, space, body.seconds, time.time())
-
-    job_id, resumed = await run_in_threadpool(submit)
+    order = await run_in_threadpool(orders.prepare, lab, body)
+    if body.dry_run:
+        return reply(order.plan)
+    job_id, resumed = await run_in_threadpool(orders.submit, lab, order)
     lab.plan_soon()
     view = await _follow(lab, job_id, wait) | {"resumed": resumed}
     return reply(view, 200 if wait and _has_ended(view) else 202)

@@ -1,13 +1,19 @@
 """What all routes share: strict reading of requests, and quick JSON replies."""
 
 import inspect
+import pathlib
+import shutil
+import tempfile
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
 from typing import Annotated, Any
 
 import pydantic_core
 from fastapi import APIRouter, HTTPException, Path, Query, Request, Response
 from fastapi.dependencies.models import Dependant
 from fastapi.routing import APIRoute
+from starlette.concurrency import run_in_threadpool
+from starlette.types import Message
 
 from latency_tables.errors import InputError, excerpt, listing
 from latency_tables.wire import MAX_WAIT_S
@@ -59,9 +65,36 @@ class _Route(APIRoute):
                 raise InputError(
                     f"unknown parameter {excerpt(name)}; there are {listing(sorted(known))}"
                 )
-            return await handle(request)
+            return await handle(await _from_form(request) if request.scope["form"] else request)
 
         return strictly
+
+
+async def _from_form(request: Request) -> Request:
+    """A form's file is stored, and the request goes on as if it were JSON with that id."""
+    if (request.method, request.url.path) not in (("POST", "/benchmark"), ("POST", "/latency")):
+        raise InputError("only POST /benchmark and POST /latency take a form")
+    fields: dict[str, Any] = {}
+    async with request.form(max_files=1, max_fields=32) as form:
+        for name, value in form.items():
+            if isinstance(value, str):
+                fields[name] = value
+                with suppress(ValueError):
+                    fields[name] = (
+                        pydantic_core.from_json(value) if value[:1] in ("{", "[") else value
+                    )
+                continue
+            with tempfile.TemporaryDirectory(prefix="latlab-") as folder:
+                with (path := pathlib.Path(folder) / "model").open("wb") as file:
+                    await run_in_threadpool(shutil.copyfileobj, value.file, file)
+                fields[name] = (await run_in_threadpool(lab_of(request).uploads.store, path)).id
+
+    async def receive() -> Message:
+        return {"type": "http.request", "body": pydantic_core.to_json(fields)}
+
+    return _Request(
+        {**request.scope} | {"headers": [(b"content-type", b"application/json")]}, receive
+    )
 
 
 def _query_names(dependant: Dependant) -> Iterator[str]:

@@ -2,16 +2,24 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
-from latency_tables.wire import Message, Text
+from latency_tables.models.graph import read_shapes
+from latency_tables.wire import Message, ModelId, Text
 
 MAX_BENCHMARK_ARCHS = 20_000
 MAX_LATENCY_ARCHS = 100_000
+MAX_COVERED = 32
 MAX_SECONDS = 86_400
 
 Arch = Annotated[
     Any, Field(description="Text, or an OFA dict", json_schema_extra={"type": ["string", "object"]})
+]
+SpaceGiven = Annotated[Text | dict[str, Any], Field(description="A name, or a description")]
+Shapes = Annotated[
+    dict[Text, Annotated[list[Annotated[int, Field(ge=1, lt=2**31)]], Field(max_length=16)]],
+    BeforeValidator(lambda given: read_shapes(given.split()) if isinstance(given, str) else given),
+    Field(max_length=256, description="By input, where a model leaves dimensions open"),
 ]
 
 
@@ -22,14 +30,23 @@ class OnTarget(Message):
     )
 
 
+class WithModel(Message):
+    model: ModelId = Field(description="From PUT /models")
+    shapes: Shapes = Field({})
+
+
 class WithArchs(OnTarget):
     arch: Arch = None
     archs: list[Arch] | None = Field(None, max_length=MAX_LATENCY_ARCHS)
+    model: ModelId | None = Field(None, description="From PUT /models; in a form, the file itself")
+    shapes: Shapes = Field({})
 
     @model_validator(mode="after")
     def _has_one_form(self) -> Self:
-        if (self.arch is None) == (self.archs is None):
-            raise ValueError("give either arch or archs")
+        if [self.arch, self.archs, self.model].count(None) != 2:
+            raise ValueError("give one of arch, archs and model")
+        if self.shapes and not self.model:
+            raise ValueError("shapes are for a model")
         return self
 
     def listed(self) -> list[Any]:
@@ -37,31 +54,71 @@ class WithArchs(OnTarget):
 
 
 class BenchmarkRequest(WithArchs):
-    space: Text
+    space: SpaceGiven | None = None
     archs: list[Arch] | None = Field(None, min_length=1, max_length=MAX_BENCHMARK_ARCHS)
     visits: int = Field(5, ge=1, le=100, description="Separate loads and timings of each arch")
     fresh: bool = Field(False, description="Measure even if a result is stored")
+    per_op: bool = Field(False, description="Also time each kernel, in visits of their own")
+
+    @model_validator(mode="after")
+    def _has_its_space(self) -> Self:
+        if (self.space is None) == (self.model is None):
+            raise ValueError("space: an arch needs one, and a model has none")
+        return self
 
 
 class LatencyRequest(WithArchs):
-    space: Text | None = None
+    space: SpaceGiven | None = None
     table: Text | None = Field(None, description="Pins one table by id")
 
 
 class BuildRequest(OnTarget):
-    space: Text
+    space: SpaceGiven = Field(description='Or "ops", for a kernel table')
     resolutions: list[int] | None = Field(None, max_length=1024)
     seconds: float | None = Field(None, gt=0, le=MAX_SECONDS, description="Device time to spend")
+    cover: list[WithModel] = Field(
+        [], max_length=MAX_COVERED, description="Models that ops must price"
+    )
+    extends: Text | None = Field(None, description="The table to add to; by default the latest")
+    fresh: bool = Field(False, description="Borrow nothing from earlier measurements")
+    dry_run: bool = Field(False, description="Only say what would be measured")
 
 
 class ImportRequest(Message):
-    space: Text
+    space: SpaceGiven
     files: dict[Text, str] = Field(min_length=1, max_length=64, description="YAML text by name")
     resolutions: list[int] | None = Field(None, max_length=1024)
 
 
+class KernelView(BaseModel):
+    kernel: str
+    nodes: list[str]
+    shape: list[int]
+    latency_ms: float = Field(description="Its share of the total")
+    profiled_ms: float | None = None
+
+
+class ModelView(BaseModel):
+    id: str
+    format: Literal["onnx", "tflite"]
+    bytes: int
+    inputs: dict[str, list[int | str] | None]
+
+
+class Plan(BaseModel):
+    space: str
+    device: str
+    target: str
+    rows: list[dict[str, Any]] = Field(description="Each row's description, and whether it is new")
+    seconds: float
+    extends: str | None = None
+
+
 class Latency(BaseModel):
-    arch: str
+    arch: str | None = None
+    model: str | None = None
+    shapes: dict[str, list[int]] | None = None
+    kernels: list[KernelView] | None = None
     latency_ms: float | None = Field(description="Null only beside an error")
     low_ms: float | None = Field(description="With high_ms, a 95% interval; null if unknown")
     high_ms: float | None

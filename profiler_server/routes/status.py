@@ -1,10 +1,10 @@
 """What exists, and how the server is doing."""
 
 import time
-from typing import Any
+from typing import Annotated, Any
 
 import sqlalchemy as sa
-from fastapi import Request, Response
+from fastapi import Path, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -30,9 +30,15 @@ def list_devices(request: Request) -> Response:
 
 
 @router.get("/spaces", response_model=list[SpaceView])
-def list_spaces() -> Response:
-    """The spaces that can be measured."""
-    return reply(describe_spaces())
+def list_spaces(request: Request) -> Response:
+    """The built-in spaces, and the latest of each name that users have described."""
+    return reply(describe_spaces(lab_of(request).spaces.own()))
+
+
+@router.get("/spaces/{name}", response_model=dict[str, Any])
+def space(request: Request, name: Annotated[str, Path(max_length=256)]) -> Response:
+    """A space's whole description."""
+    return reply(lab_of(request).spaces.resolve(name).spec)
 
 
 @router.get("/healthz", response_model=dict[str, str])

@@ -12,9 +12,11 @@ from starlette.concurrency import run_in_threadpool
 from latency_tables.digest import NAME
 from latency_tables.errors import InputError, NotFoundError, excerpt, listing
 from latency_tables.formats import FORMATS, export_files, peers
-from latency_tables.spaces.catalog import get_space
+from latency_tables.kernels import OPS
+from latency_tables.spaces.catalog import is_space
+from latency_tables.spaces.space import Space
 from latency_tables.table import Table
-from latency_tables.table_file import parse_table
+from latency_tables.table_file import AnyTable, parse_table
 from profiler_server import catalogue
 from profiler_server.lab import Lab
 from profiler_server.routes.plumbing import Id, lab_of, make_router, reply
@@ -71,16 +73,39 @@ async def latency(request: Request) -> Response:
     archs = request.query_params.getlist("arch")
     if len(archs) != 1:
         raise InputError("give one arch; POST /latency takes many")
+    if not isinstance(table, Table):
+        space = request.query_params.get("space")
+        table = await run_in_threadpool(_for_archs, lab_of(request), table_id, space, archs)
     return reply(table.predict(archs[0]).result())
+
+
+def _for_archs(lab: Lab, table_id: str, space: Space | str | None, archs: list[Any]) -> Table:
+    """From a kernel table, at the space's own resolutions and at those of the archs."""
+    if space is None or space == OPS:
+        raise InputError("name the arch's space: the only table that fits is a kernel table")
+    space = lab.spaces.resolve(space) if isinstance(space, str) else space
+    if other := set(space.encode(archs)[:, -1].tolist()) - set(space.resolutions):
+        space = space.at({*other, *space.resolutions})
+    return lab.shelf.on(table_id, space)
 
 
 @router.post("/latency", response_model=Latencies)
 def latencies(request: Request, body: LatencyRequest) -> Response:
-    """Prices many archs, in the order given."""
+    """Prices many archs, in the order given, or one model from a kernel table."""
     lab = lab_of(request)
     target = json.dumps(body.target) if isinstance(body.target, dict) else body.target
-    table = lab.shelf.load(lab.catalogue.choose(body.device, body.space, target, body.table)["id"])
-    return reply({"results": table.results(body.listed())})
+    described = lab.spaces.resolve(body.space) if isinstance(body.space, dict) else None
+    name: Any = OPS if body.model else described.name if described else body.space
+    if described:
+        lab.refresh()
+    table = lab.shelf.load(lab.catalogue.choose(body.device, name, target, body.table)["id"])
+    if isinstance(table, Table):
+        return reply({"results": table.on(described or table.space).results(body.listed())})
+    if body.model:
+        graph = lab.uploads.graph(body.model, body.shapes, table.target["batch"])
+        return reply({"results": [{"model": body.model} | table.predict_model(graph).result()]})
+    archs = body.listed()
+    return reply({"results": _for_archs(lab, table.id, described or name, archs).results(archs)})
 
 
 @router.get("/tables", response_model=list[TableView])
@@ -95,7 +120,9 @@ def current(request: Request) -> Response:
     return reply(_chosen(request))
 
 
-def _store(lab: Lab, table: Table, device: str | None) -> Response:
+def _store(lab: Lab, table: AnyTable, device: str | None) -> Response:
+    if isinstance(table, Table) and not is_space(table.space.name):
+        lab.spaces.resolve(table.space.spec)  # so that its name can be used
     with lab.database.write() as db:
         summary = catalogue.store(db, table, device, time.time())
     lab.refresh()
@@ -122,11 +149,13 @@ async def upload(request: Request, device: Device = None) -> Response:
 @router.post("/tables/import", status_code=201, response_model=TableView)
 def import_(request: Request, body: ImportRequest, device: Device = None) -> Response:
     """Stores a table in the ofa, proxyless or nsganetv2 format. It has no measured error."""
-    table = peers.import_texts(get_space(body.space), body.files, body.resolutions)
+    table = peers.import_texts(
+        lab_of(request).spaces.resolve(body.space), body.files, body.resolutions
+    )
     return _store(lab_of(request), table, device)
 
 
-def _table(request: Request, table_id: str) -> Table:
+def _table(request: Request, table_id: str) -> AnyTable:
     lab = lab_of(request)
     if all(summary["id"] != table_id for summary in lab.catalogue.summaries):
         lab.refresh()  # another server may have stored it a moment ago
@@ -156,7 +185,8 @@ def export(
 @router.get("/tables/{id}/slots", response_model=list[tuple[str, float, float, float]])
 def slots(request: Request, id: Id) -> Response:
     """Each slot's cheapest, mean and dearest block in ms, at the highest resolution."""
-    return reply(_table(request, id).slot_costs())
+    table = _table(request, id)
+    return reply(table.slot_costs() if isinstance(table, Table) else [])
 
 
 @router.get(

@@ -11,8 +11,9 @@ from filelock import FileLock
 from sqlalchemy.dialects import postgresql, sqlite
 
 from latency_tables.errors import InputError, ServerError
+from latency_tables.extras import missing
 
-HEAD = "0001"
+HEAD = "0002"
 _MIGRATION_LOCK = 0x6C61746C6162
 
 
@@ -85,6 +86,8 @@ def _open_sqlite(url: sa.URL) -> sa.Engine:
     sa.event.listen(engine, "connect", lambda raw, _: raw.execute("PRAGMA foreign_keys = ON"))
     # Two processes that switch a new file to WAL at once can both fail.
     with FileLock(f"{url.database}.lock"), engine.connect() as connection:
+        # A new file gives back the room of a deleted model.
+        connection.exec_driver_sql("PRAGMA auto_vacuum = FULL")
         connection.exec_driver_sql("PRAGMA journal_mode = WAL")
     return engine
 
@@ -99,4 +102,4 @@ def _open_postgresql(url: sa.URL) -> sa.Engine:
             connect_args={"connect_timeout": 10},
         )
     except ModuleNotFoundError:
-        raise InputError("PostgreSQL needs: pip install '.[postgres]'") from None
+        raise missing("postgres", "PostgreSQL") from None

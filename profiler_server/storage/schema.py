@@ -37,6 +37,7 @@ jobs = sa.Table(
     sa.Column("error", sa.Text),
     sa.Column("request", sa.JSON, nullable=False),
     sa.Column("result", sa.JSON),
+    sa.Column("space_id", sa.Text),  # null for a built-in space
     sa.Index("jobs_by_turn", "target_id", "turn"),
     sa.Index("jobs_by_status", "status", "target_id", "open_items"),
 )
@@ -48,7 +49,7 @@ items = sa.Table(
     sa.Column("job_id", sa.ForeignKey("jobs.id"), nullable=False),
     sa.Column("role", sa.Text, nullable=False),
     sa.Column("label", sa.Text, nullable=False),  # an arch's text, or a lone block's key
-    sa.Column("recipe", sa.JSON(none_as_null=True)),  # of a lone block
+    sa.Column("recipe", sa.JSON(none_as_null=True)),  # a lone block, or whatever is not an arch
     sa.Column("state", sa.Text, nullable=False),
     sa.Column("attempts", sa.Integer, nullable=False),
     sa.Column("token", sa.Text, index=True),
@@ -93,6 +94,33 @@ tables = sa.Table(
     sa.Column("id", sa.Text, primary_key=True),
     sa.Column("stored_at", sa.Double, nullable=False),
     sa.Column("summary", sa.JSON, nullable=False),
+    sa.Column("content", sa.LargeBinary, nullable=False),
+)
+
+spaces = sa.Table(
+    "spaces",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("stored_at", sa.Double, nullable=False),
+    sa.Column("spec", sa.JSON, nullable=False),
+)
+
+models = sa.Table(
+    "models",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("format", sa.Text, nullable=False),  # empty until all its pieces are stored
+    sa.Column("size", sa.BigInteger, nullable=False),
+    sa.Column("inputs", sa.JSON, nullable=False),  # pairs of a name and its dimensions
+    sa.Column("used_at", sa.Double, nullable=False),
+)
+
+model_pieces = sa.Table(
+    "model_pieces",
+    metadata,
+    sa.Column("model_id", sa.Text, primary_key=True),
+    sa.Column("number", sa.Integer, primary_key=True, autoincrement=False),
     sa.Column("content", sa.LargeBinary, nullable=False),
 )
 

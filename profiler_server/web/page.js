@@ -68,7 +68,9 @@ async function show(summary) {
   $("scatter").parentElement.hidden = !table.test.length;
   $("scatter").replaceChildren(table.test.length ? scatter(table.test) : "");
   $("bars-title").textContent = `Blocks at ${summary.resolutions.at(-1)} px, in ms: mean, cheapest and dearest choice.`;
-  $("bars").replaceChildren(bars(slots));
+  // A kernel table has no blocks, and no space whose archs could be typed in.
+  $("bars").parentElement.hidden = $("price").hidden = !slots.length;
+  $("bars").replaceChildren(slots.length ? bars(slots) : "");
   $("arch").value = table.test[0]?.arch ?? "";
   $("priced").textContent = "";
   $("exports").replaceChildren("Export as", ...summary.formats.map((format) =>

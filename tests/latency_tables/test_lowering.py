@@ -89,12 +89,15 @@ SINGLE_OPS = [
     chain(ops.Polynomial(0.01, 0.5, 0)),
     chain(ops.Polynomial(-0.25, 0, 1.5)),
     chain(ops.Shortcut(13, 2)),
+    chain(ops.Take(2, 5), (ops.Concat(), 1, 0, 1)),
+    chain(ops.Upsample((2, 3))),
+    chain(ops.Upsample((2, 2), smooth=True)),
 ]
 
 
 def test_every_op_is_among_those_compared():
     compared = {type(node.op) for network in SINGLE_OPS for node in network.blocks[0].nodes}
-    assert compared == set(ops.OPS.values())
+    assert compared == set(ops.OPS.values()) - {ops.Exported}  # which only ONNX can hold
 
 
 @pytest.mark.parametrize("network", SINGLE_OPS, ids=lambda n: str(n.blocks[0].nodes[-1].op))

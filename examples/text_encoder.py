@@ -1,0 +1,31 @@
+"""A space of torch modules: small transformers over 32 or 64 token vectors."""
+
+from torch import nn
+
+
+def project(shape, width):
+    """Each block is called with its input's shape, less the batch, and its parameters."""
+    return nn.Linear(shape[-1], width)
+
+
+def encoder(shape, heads, expand):
+    width = shape[-1]
+    return nn.TransformerEncoderLayer(width, heads, expand * width, batch_first=True)
+
+
+SPACE = {
+    "input": ["r", 64],
+    "resolutions": [32, 64],
+    "choices": {"width": [64, 128], "depth": [1, 2, 3], "heads": [2, 4], "expand": [2, 4]},
+    "layers": [
+        {"name": "embed", "block": project, "width": {"choice": "width"}},
+        {
+            "name": "encoder",
+            "block": encoder,
+            "depth": {"choice": "depth"},
+            "heads": {"choice": "heads"},
+            "expand": {"choice": "expand"},
+        },
+        {"name": "tags", "block": project, "width": 9},
+    ],
+}

@@ -1,0 +1,71 @@
+"""Prices every block of a space from a kernel table, which gives an ordinary table."""
+
+from functools import cache
+
+import numpy as np
+
+from latency_tables.digest import digest
+from latency_tables.kernels.features import REUSE, Described, describe
+from latency_tables.kernels.fusion import fuse
+from latency_tables.kernels.table import KernelTable
+from latency_tables.models.files import graph_of
+from latency_tables.network.blocks import make_network
+from latency_tables.network.ops import Shape
+from latency_tables.spaces.layout import lay_out
+from latency_tables.spaces.space import Space
+from latency_tables.table import Floats, Spread, Table
+from latency_tables.table_file import make_table
+
+_SAMPLED = 16
+
+
+def block_table(table: KernelTable, space: Space) -> Table:
+    layout, target = lay_out(space, share_rows=False), table.target
+    # How cold a kernel's weights are depends on the whole net, so a typical one stands in.
+    how = table.format, target["batch"], target["precision"]
+    resolution_of = np.zeros(len(layout.recipes) + 1, int)
+    for slot in layout.slots:
+        for resolution, rows in zip(space.resolutions, slot.rows, strict=True):
+            resolution_of[rows] = resolution
+
+    @cache
+    def typical(resolution: int) -> Floats:
+        nets = sorted(space.at([resolution]).sample(_SAMPLED, 0), key=lambda net: net.counts.macs)
+        middle = table.pricer.kernels(graph_of(nets[_SAMPLED // 2].network(), *how))[1]
+        return np.asarray(middle.features[:, REUSE].max(axis=0))
+
+    first, last = (set(layout.slots[at].rows.ravel().tolist()) for at in (0, -1))
+    blocked: dict[
+        Shape, bool
+    ] = {}  # whether the blocks before leave that shape in their own layout
+    parts = []
+    for row, recipe in enumerate(layout.recipes):
+        network = make_network([recipe])
+        graph = graph_of(network, *how, inner=True)
+        enters = row not in first and blocked.get(network.input, False)
+        kernels, states = fuse(graph, table.pricer.rules.fate, enters, open_ended=row not in last)
+        blocked[network.output] = states[graph.outputs[0]].blocked
+        parts.append(describe(graph, kernels, typical(int(resolution_of[row]))))
+
+    families = [family for part in parts for family in part.families]
+    priced = table.pricer.price(Described(families, np.vstack([part.features for part in parts])))
+    row_of = np.repeat(np.arange(len(parts)), [len(part.families) for part in parts])
+    row_ms, variance = (
+        np.bincount(row_of, each, len(parts)) for each in (priced.ms, (priced.ms * priced.sd) ** 2)
+    )
+    # A net repeats its blocks, so half of each one's doubt is taken to be shared with the rest.
+    half = np.nan_to_num(np.sqrt(variance / 2))
+    spread = Spread(table.relative, half, half[:, None] / 2, table.reach)
+    unpriced = sorted(set(priced.missing.values()))[:20]
+    return make_table(
+        layout,
+        row_ms.astype(float),
+        {"kind": "kernels", "table": table.id, "unpriced": unpriced},
+        target=target,
+        error=table.error,
+        spread=spread,
+        stamp={
+            "id": digest([table.id, space.key, space.resolutions]),
+            "created": table.document["created"],
+        },
+    )

@@ -1,0 +1,141 @@
+"""Fits the fusion rules, and each family's costs, to profiles of many nets."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from scipy import ndimage, optimize
+from sklearn.ensemble import HistGradientBoostingRegressor
+from sklearn.feature_extraction import DictVectorizer
+from sklearn.tree import DecisionTreeClassifier
+
+from latency_tables.kernels.costs import MAX_DEPTH, OFFSET_MS, Cost
+from latency_tables.kernels.facts import Fate
+from latency_tables.kernels.features import LIMITED, MACS, TERMS, WEIGHTS, WORK, Described
+from latency_tables.kernels.fusion import Rule
+from latency_tables.kernels.observing import Observed
+from latency_tables.table import Floats
+
+MIN_KERNELS = 8  # of a family, for it to be priced without --cover
+_ROUGH_KERNELS, _PACE_VISITS = 4000, 41
+_TREE_KERNELS = 60
+# How far past the largest measured a kernel may go, for each limited feature.
+_REACH = np.array([16, 1, 1.5, 1.5, 2, 2])
+_GUESSED_SD = 0.25
+
+
+def learn_rules(observed: Iterable[Observed]) -> dict[str, Rule]:
+    cases: dict[str, Counter[tuple[frozenset[str], Fate]]] = defaultdict(Counter)
+    for kind, known, fate in (each for net in observed for each in net.fates):
+        cases[kind][known, fate] += 1
+    return {kind: _rule(counts) for kind, counts in sorted(cases.items())}
+
+
+def _rule(cases: Counter[tuple[frozenset[str], Fate]]) -> Rule:
+    fates = sorted({fate for _, fate in cases})
+    columns = DictVectorizer(sparse=False, dtype=np.float32)
+    matrix = columns.fit_transform([dict.fromkeys(known, 1) for known, _ in cases])
+    fitted = DecisionTreeClassifier(
+        criterion="entropy", max_depth=16, min_impurity_decrease=2e-4, random_state=0
+    )
+    tree = fitted.fit(matrix, [fates.index(fate) for _, fate in cases], list(cases.values())).tree_
+
+    def rule(at: int) -> Rule:
+        if tree.children_left[at] < 0:
+            return list(fates[tree.value[at].argmax()])
+        holds, fails = rule(tree.children_right[at]), rule(tree.children_left[at])
+        return holds if holds == fails else [columns.feature_names_[tree.feature[at]], holds, fails]
+
+    return rule(0)
+
+
+def learn_costs(
+    nets: list[Described], shares_ms: list[Floats]
+) -> tuple[list[dict[str, Any]], Floats]:
+    """From nets in the order of their visits. Also the device's pace at each of those."""
+    families = np.concatenate([net.families for net in nets])
+    features, ms = np.vstack([net.features for net in nets]), np.concatenate(shares_ms)
+    net_of = np.repeat(np.arange(len(nets)), list(map(len, shares_ms)))
+    usable = np.isfinite(ms + features.sum(axis=1))
+    chosen = {
+        str(name): np.flatnonzero(usable & (families == name)) for name in np.unique(families)
+    }
+    chosen = {name: rows for name, rows in chosen.items() if len(rows) >= MIN_KERNELS}
+
+    # A rough fit shows how the pace wandered, which the real one then leaves out.
+    rough = np.nan_to_num(ms)
+    for name, rows in chosen.items():
+        some = rows[:: len(rows) // _ROUGH_KERNELS + 1]
+        rough[rows] = Cost(family_row(name, features[some], ms[some], 0.15)).ms(features[rows])
+    ratios = np.bincount(net_of, np.nan_to_num(ms)) / np.bincount(net_of, rough)
+    pace = ndimage.median_filter(ratios, min(_PACE_VISITS, len(ratios)), mode="mirror")
+    pace /= np.median(pace)
+    ms /= pace[net_of]
+    return [family_row(name, features[rows], ms[rows]) for name, rows in chosen.items()], pace
+
+
+def family_row(name: str, features: Floats, ms: Floats, effort: float = 1.0) -> dict[str, Any]:
+    columns, ms = features[:, TERMS], ms + OFFSET_MS
+    scale = np.maximum(columns.max(axis=0), 1)
+    terms = optimize.nnls(columns / scale / ms[:, None], np.ones(len(ms)))[0] / scale
+    terms[0] = max(terms[0], OFFSET_MS / 10)
+    estimate = columns @ terms
+    trees: dict[str, list[Any]] = {"roots": [], "feature": [], "value": [], "left": []}
+    misses = np.log(ms / estimate)
+    if len(ms) >= _TREE_KERNELS:
+        rounds = int(effort * np.clip(2.5 * len(ms) ** 0.5, 40, 400))
+        booster = HistGradientBoostingRegressor(
+            max_iter=rounds, learning_rate=min(12 / rounds, 0.3), max_depth=MAX_DEPTH,
+            max_leaf_nodes=int(np.clip(len(ms) ** 0.5 / 6, 6, 48)), min_samples_leaf=8,
+            l2_regularization=1, max_features=0.5, early_stopping=False, random_state=0,
+        )  # fmt: skip
+        # A net's error is its long kernels', so those count for more.
+        weight = np.minimum(estimate, np.quantile(estimate, 0.95)) ** 0.5
+        booster.fit(features, misses, weight / weight.mean())
+        terms *= np.exp(booster._baseline_prediction.item())
+        for (tree,) in booster._predictors:
+            _append(trees, tree.nodes)
+        misses = (misses - booster.predict(features)) * 2  # fresh kernels miss by about twice this
+    return _row(name, features, terms, float(np.sqrt(np.average(misses**2, weights=ms))), trees)
+
+
+def covered_row(name: str, features: Floats, ms: Floats, call_ms: float) -> dict[str, Any]:
+    """From one model's few kernels: a cost for the call, and the rest in proportion to work."""
+    call_ms, terms = max(min(call_ms, 0.95 * ms.min()), 0), np.zeros(TERMS.stop)
+    rate = max((ms - call_ms).sum(), 1e-5) / max(features[:, WORK].sum(), 1)
+    terms[0], terms[MACS : WEIGHTS + 1], ms = OFFSET_MS + call_ms, rate, ms + OFFSET_MS
+    misses = np.log(ms / (features[:, TERMS] @ terms))
+    sd = np.sqrt(np.average(misses**2, weights=ms) + _GUESSED_SD**2)
+    row = _row(
+        name, features, terms, float(sd), {"roots": [], "feature": [], "value": [], "left": []}
+    )
+    row["limits"][0] *= 8  # another size of the same family is often this much larger again
+    return row | {"covered": True}
+
+
+def _row(
+    name: str, features: Floats, terms: Floats, sd: float, trees: dict[str, list[Any]]
+) -> dict[str, Any]:
+    largest = features[:, LIMITED].max(axis=0)
+    return {
+        "kernel": name,
+        "measured": len(features),
+        "sd": round(sd, 3),
+        "limits": np.where(largest > 1, largest * _REACH, 1).tolist(),
+        "terms": [float(f"{term:.5g}") for term in terms],
+        "trees": trees,
+    }
+
+
+def _append(trees: dict[str, list[Any]], nodes: Any) -> None:
+    """Breadth first, so that each pair of children lies side by side."""
+    trees["roots"].append(start := len(trees["feature"]))
+    order = [0]
+    for at in order:
+        node, is_leaf = nodes[at], nodes[at]["is_leaf"]
+        trees["feature"].append(-1 if is_leaf else int(node["feature_idx"]))
+        trees["left"].append(0 if is_leaf else start + len(order))
+        value = round(float(node["value"]), 5) if is_leaf else float(f"{node['num_threshold']:.7g}")
+        trees["value"].append(value)
+        order += [] if is_leaf else [node["left"], node["right"]]

@@ -1,0 +1,1 @@
+"""Users' own model files, ONNX or TFLite: checking them, and reading what they compute."""

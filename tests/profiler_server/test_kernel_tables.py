@@ -1,0 +1,194 @@
+"""Kernel tables from the build to the searches, on a real runtime's fusions and a known law."""
+
+import json
+from contextlib import closing
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from latency_tables import LatlabError, get_space, load_table, save_table
+from latency_tables.errors import InputError, NotCoveredError
+from latency_tables.lowering.files import model_bytes
+from latency_tables.table_file import parse_table
+from pfnas_client import Client, cnas
+from profiler_server.lab import Options
+from profiler_server.serving import running
+from tests.support import kernels, models, simulated
+from tests.support.processes import latlab, latlab_json
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+RESIDUAL = models.residual("H,W").SerializeToString()
+WIDE = {"image": [1, 3, 40, 72]}
+
+
+def built(folder, runtime, seconds):
+    with (
+        running(str(folder / "lab.db"), Options()) as url,
+        closing(kernels.Measurer("box", runtime)) as measurer,
+        simulated.working(url, measurer),
+        Client(url) as client,
+    ):
+        table = client.build("ops", seconds=seconds)
+        save_table(table, path := folder / "ops.json")
+        yield SimpleNamespace(url=url, client=client, table=table, path=path, items=measurer.items)
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    yield from built(tmp_path_factory.mktemp("onnx"), "onnxruntime", 16)
+
+
+@pytest.fixture(scope="module")
+def lite(tmp_path_factory):
+    yield from built(tmp_path_factory.mktemp("tflite"), "tflite", 1)
+
+
+def test_a_model_is_priced_by_the_kernels_that_really_run(lab):
+    ran = lab.client.benchmark_model(RESIDUAL, shapes=WIDE, visits=1, per_op=True)
+    said = load_table(lab.path).predict(RESIDUAL, WIDE)
+    for key in ("kernel", "nodes", "shape"):
+        assert [each[key] for each in said.kernels] == [each[key] for each in ran["kernels"]]
+    assert ["node_inner", "node_normed", "node_summed", "node_out"] in [
+        k["nodes"] for k in said.kernels
+    ]
+    assert said.latency_ms == pytest.approx(sum(each["latency_ms"] for each in said.kernels))
+    assert said.latency_ms == pytest.approx(ran["latency_ms"], rel=0.1)
+    assert said.low_ms < ran["latency_ms"] < said.high_ms
+    assert lab.table.error["mean_percent"] < min(10, lab.table.error["macs_fit_percent"])
+
+
+def test_every_interface_gives_the_same_price(lab, tmp_path):
+    (path := tmp_path / "m.onnx").write_bytes(RESIDUAL)
+    expected = lab.table.predict(path, WIDE).result()
+    form = {"shapes": "image=1x3x40x72", "table": lab.table.id}
+    posted = httpx.post(f"{lab.url}/latency", data=form, files={"model": RESIDUAL}, trust_env=False)
+    for found in (
+        posted.json()["results"][0],
+        lab.client.model_latency(path, shapes=WIDE, table=lab.table.id),
+        latlab_json("predict", lab.path, path, "--shape", "1x3x40x72")[0],
+    ):
+        assert {key: found[key] for key in expected} == expected
+    assert (
+        "node_scores"
+        in latlab("predict", lab.path, path, "--shape", "1,3,40,72", "--per-op").stdout
+    )
+
+
+def test_an_unknown_kernel_is_named_until_another_size_has_covered_it(lab, tmp_path):
+    small, large = (models.save(models.tagger(n), tmp_path / f"{n}.onnx") for n in (32, 96))
+    with pytest.raises(NotCoveredError, match="Sin at node_waved"):
+        lab.table.predict(large, {"ids": [1, 200]})
+    refused = latlab("predict", lab.path, large, "--shape", "1x200", "--json", status=1)
+    assert json.loads(refused.stdout)[0]["latency_ms"] is None
+
+    order = {"cover": [small], "shapes": {"ids": [1, 100]}, "extends": lab.table}
+    assert any("Sin" in row["row"] for row in lab.client.plan("ops", **order)["rows"])
+    before = len(lab.items)
+    covered = lab.client.build("ops", **order)
+    assert sum(item.by_kernel for item in lab.items[before:]) == 3
+    rows = lab.table.document["rows"]
+    assert (
+        covered.document["rows"][: len(rows)] == rows
+        and "Sin" in covered.document["source"]["added"]
+    )
+    ran = lab.client.benchmark_model(large, shapes={"ids": [1, 200]}, visits=1)
+    assert covered.predict(large, {"ids": [1, 200]}).latency_ms == pytest.approx(
+        ran["latency_ms"], 0.25
+    )
+
+    before = len(lab.items)
+    assert lab.client.build("ops", **order | {"extends": covered}).id == covered.id
+    assert len(lab.items) == before
+
+
+def test_a_kernel_far_beyond_those_measured_or_of_no_fixed_shape_has_no_price(lab):
+    body = "(float[1,16,64,64] x) => (float[1,16,4,4] y) { y = Conv(x, w) }"
+    with pytest.raises(NotCoveredError, match="with kernel height 61 at node_y"):
+        lab.table.predict(models.from_text(body, w=(16, 16, 61, 61)).SerializeToString())
+    sparse = models.from_text(
+        "(float[9] x) => (int64[1,K] y) { y = NonZero(x) }"
+    ).SerializeToString()
+    with pytest.raises(NotCoveredError, match="only running the model shows"):
+        lab.table.predict(sparse)
+    with pytest.raises(InputError, match="no table can price NonZero"):
+        lab.client.build("ops", cover=[sparse])
+    with pytest.raises(InputError, match="runs onnx files, and the model is tflite"):
+        lab.table.predict(model_bytes(get_space("cnas-small").smallest().network(), "tflite"))
+
+
+@pytest.mark.parametrize("name", ["ofa-mbv3-w1.0", "ofa-resnet50", str(EXAMPLES / "denoiser.yaml")])
+def test_an_arch_costs_what_its_model_file_does(lab, name):
+    space = get_space(name).at([128])
+    for arch in space.sample(3, seed=0):
+        as_file = lab.table.predict(model_bytes(arch.network(), "onnx")).latency_ms
+        assert lab.table.on(space)(arch) == pytest.approx(as_file, rel=0.05)
+
+
+def test_it_serves_latency_for_a_space_that_has_no_table_of_its_own(lab):
+    arch = get_space("cnas-small").at([40]).largest()
+    query = {"arch": str(arch), "table": lab.table.id}
+    with httpx.Client(base_url=lab.url, timeout=60, trust_env=False) as http:
+        assert "name the arch's space" in http.get("/latency", params=query).text
+        found = http.get("/latency", params=query | {"space": "cnas-small"}).json()
+    assert found == lab.table.predict(arch).result() and found["table"] == lab.table.id
+    assert latlab_json("predict", lab.path, arch, "--space", "cnas-small") == [found]
+    own = get_space(EXAMPLES / "denoiser.yaml")
+    archs = own.sample(3, seed=0)
+    served = [each["latency_ms"] for each in lab.client.latency(archs, space=own)]
+    assert np.allclose(served, lab.client.cost(space=own).predict_many(archs))
+
+
+def test_both_searches_take_it_as_their_cost(lab, tmp_path):
+    space = get_space("cnas-small")
+    budget = float(np.median(lab.table.on(space).bounds(space.sample(50, seed=0))[1]))
+    limits = cnas.Limits(space, latency=[(lab.table, budget)])
+    best = cnas.search(limits, lambda arch: sum(arch["d"]), evaluations=12).top(1)[0]
+    assert lab.table.on(space).predict(best["arch"]).high_ms <= budget * 1.0001
+    (scores := tmp_path / "scores.csv").write_text(
+        "arch;accuracy\n"
+        + "".join(f"{a};{a.counts.macs / 1e6}\n" for a in space.sample(40, seed=0))
+    )
+    quick = ["--steps", 10, "--samples", 200, "--accuracy", scores, "--budgets", budget]
+    (won,) = latlab_json(
+        "search", "pfnas", lab.path, "--space", "cnas-small", "-o", tmp_path, *quick
+    )
+    assert won["high_ms"] <= budget
+
+
+def test_check_and_the_picture_take_a_kernel_table(lab, tmp_path):
+    found = latlab_json("check", lab.path, "--server", lab.url, "--tolerance", 30)
+    assert found["holds"] and len(found["nets"]) > 5
+    latlab("export", lab.path, "--format", "picture", "-o", tmp_path / "p.png")
+    latlab("export", lab.path, "--format", "csv", "--space", "cnas-small", "-o", tmp_path / "t.csv")
+    assert "latency_ms" in (tmp_path / "t.csv").read_text()
+
+
+def test_a_tflite_file_is_priced_and_profiled(lite):
+    arch = get_space("fbnet").sample(1, seed=0)[0]
+    content = model_bytes(arch.network(), "tflite")
+    ran, said = (
+        lite.client.benchmark_model(content, visits=1, per_op=True),
+        lite.table.predict(content),
+    )
+    assert [each["nodes"] for each in said.kernels] == [each["nodes"] for each in ran["kernels"]]
+    assert said.latency_ms == pytest.approx(ran["latency_ms"], rel=0.15)
+    assert lite.table(arch) == pytest.approx(said.latency_ms, rel=0.05)
+
+
+@given(data=st.data(), junk=st.sampled_from([None, -1, 10**9, "x", [], [[]], {}]))
+def test_a_damaged_table_is_refused_or_still_gives_a_positive_number(lab, data, junk):
+    document = json.loads(lab.path.read_text())
+    place, key = document, data.draw(st.sampled_from(["rows", "rules", "interval", "exceptions"]))
+    while isinstance(inner := place[key], dict | list) and inner and data.draw(st.integers(0, 5)):
+        keys = list(inner) if isinstance(inner, dict) else range(len(inner))
+        place, key = inner, data.draw(st.sampled_from(keys))
+    place[key] = junk
+    try:
+        assert parse_table(json.dumps(document)).predict(RESIDUAL, WIDE).latency_ms > 0
+    except LatlabError as error:
+        assert "damaged" in str(error) or "cannot price" in str(error)

@@ -1,0 +1,55 @@
+"""Small models of the kinds that users bring."""
+
+import numpy as np
+import onnx
+from onnx import numpy_helper, parser
+
+
+def from_text(body, opset=17, **weights):
+    """`weights` are shapes. Each node is named after its output."""
+    model = parser.parse_model(f'<ir_version: 8, opset_import: ["" : {opset}]> model {body}')
+    rng = np.random.default_rng(0)
+    for name, shape in weights.items():
+        values = rng.uniform(0.05, 0.15, shape).astype(np.float32)
+        model.graph.initializer.append(numpy_helper.from_array(values, name))
+    for node in model.graph.node:
+        node.name = f"node_{node.output[0]}"
+    return model
+
+
+def residual(size="32,32", opset=17):
+    body = f"""(float[N,3,{size}] image) => (float[N,10] scores) {{
+        stem = Conv<pads = [1,1,1,1]>(image, w1)
+        act = Relu(stem)
+        inner = Conv<pads = [1,1,1,1]>(act, w2)
+        normed = BatchNormalization(inner, scale, shift, mean, variance)
+        summed = Add(normed, act)
+        out = Relu(summed)
+        pooled = GlobalAveragePool(out)
+        flat = Flatten(pooled)
+        scores = Gemm(flat, w3, b3)
+    }}"""
+    vectors = dict.fromkeys(("scale", "shift", "mean", "variance"), (32,))
+    weights = {"w1": (32, 3, 3, 3), "w2": (32, 32, 3, 3), "w3": (32, 10), "b3": (10,)}
+    return from_text(body, opset, **weights, **vectors)
+
+
+def tagger(width=32):
+    """Two integer inputs of open length, a shape worked out in the graph, and an unusual op."""
+    body = f"""(int64[N,T] ids, int32[N,T] mask) => (float[N,T,{width}] tags) {{
+        embedded = Gather(table, ids)
+        size = Shape(mask)
+        one = Constant<value = int64[1] {{1}}>()
+        wider = Concat<axis = 0>(size, one)
+        column = Reshape(mask, wider)
+        weight = Cast<to = 1>(column)
+        kept = Mul(embedded, weight)
+        waved = Sin(kept)
+        tags = MatMul(waved, w)
+    }}"""
+    return from_text(body, table=(50, width), w=(width, width))
+
+
+def save(model, path, **how):
+    onnx.save(model, path, **how)
+    return path
