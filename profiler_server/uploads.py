@@ -49,19 +49,17 @@ class Uploads:
                     "DELETE /models/{id} makes room"
                 )
         # The row comes first, so that the pieces of an upload that stops halfway are swept too.
-        row = {"id": model_id, "format": "", "size": size, "inputs": list(inputs.items())}
-        self._write(models, row | {"used_at": time.time()})
+        row = {"id": model_id, "size": size, "inputs": list(inputs.items()), "used_at": time.time()}
+        with self._database.write() as db:
+            upsert(db, models, [row | {"format": ""}], replace=False)
         with file.open("rb") as content:  # a piece at a time, which lets other writers in
             for number, piece in enumerate(iter(partial(content.read, _PIECE_BYTES), b"")):
-                self._write(
-                    model_pieces, {"model_id": model_id, "number": number, "content": piece}
-                )
-        self._write(models, row | {"format": model_format, "used_at": time.time()})
-        return self.find(model_id)
-
-    def _write(self, table: sa.Table, row: dict[str, Any]) -> None:
+                with self._database.write() as db:
+                    place = {"model_id": model_id, "number": number}
+                    upsert(db, model_pieces, [place | {"content": piece}], replace=False)
         with self._database.write() as db:
-            upsert(db, table, [row])
+            upsert(db, models, [row | {"format": model_format}])
+        return self.find(model_id)
 
     def find(self, model_id: str) -> Stored:
         """Which counts as using it."""
@@ -99,13 +97,12 @@ class Uploads:
             db.execute(sa.delete(models).where(models.c.id == model_id))
 
     def sweep(self, now: float) -> None:
-        """Deletes those unused for a day, unless a job that was asked for since is still open."""
+        """Deletes those that have been unused for a day, unless an open job names them."""
+        names_it = sa.cast(jobs.c.request, sa.Text).contains(models.c.id)
+        wanted = sa.exists().where(jobs.c.status.in_(queue.OPEN), names_it)
         with self._database.read() as db:
-            oldest = db.scalar(
-                sa.select(sa.func.min(jobs.c.created_at)).where(jobs.c.status.in_(queue.OPEN))
-            )
-            before = min(now - KEPT_S, (oldest or now) - 2 * confined.MAX_SECONDS)
-            stale = list(db.scalars(sa.select(models.c.id).where(models.c.used_at < before)))
+            unused = sa.select(models.c.id).where(models.c.used_at < now - KEPT_S, ~wanted)
+            stale = list(db.scalars(unused))
         for model_id in stale:
             self.delete(model_id)
 

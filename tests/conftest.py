@@ -1,11 +1,13 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import settings
+from PIL import Image
 
 from latency_tables import get_space
-from tests.support import simulated
+from tests.support import kernels, simulated
 from tests.support.postgres import postgres_server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -40,6 +42,19 @@ def table(space):
 
 
 @pytest.fixture(scope="session")
+def kernel_lab(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kernels")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LATLAB_LOCK_DIR", str(folder))
+        yield from kernels.lab(folder, "onnxruntime", 14)
+
+
+@pytest.fixture(scope="session")
+def kernel_table(kernel_lab):
+    return kernel_lab.table
+
+
+@pytest.fixture(scope="session")
 def postgres():
     with postgres_server() as server:
         if server is None:
@@ -52,3 +67,17 @@ def database_url(request, tmp_path):
     if request.param == "sqlite":
         return f"sqlite:///{tmp_path}/lab.db"
     return request.getfixturevalue("postgres").new_database()
+
+
+@pytest.fixture(scope="session")
+def images(tmp_path_factory):
+    """Noisy squares, each tinted by its class."""
+    root, rng = tmp_path_factory.mktemp("images"), np.random.default_rng(0)
+    for split, count in (("train", 60), ("test", 10)):
+        for channel, name in enumerate(["red", "green", "blue"]):
+            (root / split / name).mkdir(parents=True)
+            for number in range(count):
+                pixels = rng.integers(0, 160, (32, 32, 3), dtype=np.uint8)
+                pixels[..., channel] += 60
+                Image.fromarray(pixels).save(root / split / name / f"{number}.png")
+    return root

@@ -11,6 +11,7 @@ from latency_tables.kernels.features import FEATURES, LIMITED, TERMS
 from latency_tables.table import Floats
 
 MAX_DEPTH = 12
+WORK_REACH = 16  # how many times the most work measured a kernel may do
 # Costs are fitted in logs, with this added so that the tiniest kernels' noise counts for little.
 OFFSET_MS = 0.002
 _LEAST_MS = 0.0001  # nothing that runs is free
@@ -45,9 +46,11 @@ class Cost:
         ):
             raise ValueError(f"its costs of {self.row['kernel']} are malformed")
 
-    def excess(self, features: Floats) -> NDArray[np.bool_]:
+    def excess(self, features: Floats, room: float = 1) -> NDArray[np.bool_]:
         """Kernels x limited features: which lie too far beyond what was measured."""
-        beyond: NDArray[np.bool_] = features[:, LIMITED] > self.row["limits"]
+        limits = np.array(self.row["limits"], float)
+        limits[0] /= room
+        beyond: NDArray[np.bool_] = features[:, LIMITED] > limits
         return beyond
 
     def ms(self, features: Floats) -> Floats:

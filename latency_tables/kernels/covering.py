@@ -8,6 +8,7 @@ import numpy as np
 from latency_tables.building.evidence import Timing
 from latency_tables.building.planner import Round, Work
 from latency_tables.errors import MeasurementError
+from latency_tables.kernels.costs import WORK_REACH
 from latency_tables.kernels.facts import Fate, State, context
 from latency_tables.kernels.fusion import Rules, fuse
 from latency_tables.kernels.learning import covered_row
@@ -58,7 +59,7 @@ class Cover:
             total_ms = float(np.median([t.ms for t in timings if t.ms and t.label == label]))
             shares = [shares_ms(visit, total_ms, document["level"]) for visit in visits]
             kernels, ms = visits[0].kernels, np.median(shares, axis=0)
-            for at in pricer.price(kernels).missing:
+            for at in pricer.price(kernels, WORK_REACH).missing:
                 if np.isfinite(ms[at] + kernels.features[at, 0]):
                     found[kernels.families[at]].append((kernels.features[at], ms[at] / pace))
         call_ms = document["level"]["call_ms"]

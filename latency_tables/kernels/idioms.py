@@ -3,6 +3,8 @@
 Each gives an op for an input of shape `x`. Those that take `new` have another form from opset 18.
 """
 
+from math import prod
+
 from latency_tables.lowering.fragments import SOURCE, Fragment
 from latency_tables.network.ops import Exported, Pair, Shape
 
@@ -92,14 +94,18 @@ def flatten(x: Shape, reshape: bool) -> Exported:
 
 
 def select(x: Shape) -> Exported:
-    """Looks each feature up by its index."""
+    """Looks each channel up by its index, as an embedding does its rows."""
     f = Fragment()
     return f.op(f.node("Gather", SOURCE, f.constant(range(x[0])), axis=1), x)
 
 
-def softmax(x: Shape) -> Exported:
-    f = Fragment()
-    return f.op(f.node("Softmax", SOURCE, axis=1), x)
+def along_time(x: Shape, kernel: int, dilation: int, depthwise: bool, act: bool) -> Exported:
+    """A convolution of one axis, as audio and text models have."""
+    f, fan = Fragment(), 1 if depthwise else x[0]
+    weight, reach = f.weight((x[0], fan, kernel), (fan * kernel) ** -0.5), kernel // 2 * dilation
+    how = {"pads": (reach, reach), "dilations": (dilation,), "group": x[0] // fan}
+    y = f.node("Conv", _reshaped(f, SOURCE, x[0], x[1] * x[2]), weight, f.weight(x[:1]), **how)
+    return f.op(_reshaped(f, f.node("Relu", y) if act else y, *x), x, prod(x) * fan * kernel)
 
 
 def pad(x: Shape, before: int, after: int, mode: str) -> Exported:

@@ -10,7 +10,7 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.feature_extraction import DictVectorizer
 from sklearn.tree import DecisionTreeClassifier
 
-from latency_tables.kernels.costs import MAX_DEPTH, OFFSET_MS, Cost
+from latency_tables.kernels.costs import MAX_DEPTH, OFFSET_MS, WORK_REACH, Cost
 from latency_tables.kernels.facts import Fate
 from latency_tables.kernels.features import LIMITED, MACS, TERMS, WEIGHTS, WORK, Described
 from latency_tables.kernels.fusion import Rule
@@ -21,7 +21,7 @@ MIN_KERNELS = 8  # of a family, for it to be priced without --cover
 _ROUGH_KERNELS, _PACE_VISITS = 4000, 41
 _TREE_KERNELS = 60
 # How far past the largest measured a kernel may go, for each limited feature.
-_REACH = np.array([16, 1, 1.5, 1.5, 2, 2])
+_REACH = np.array([WORK_REACH, 1, 1.5, 1.5, 2, 2])
 _GUESSED_SD = 0.25
 
 
@@ -63,19 +63,32 @@ def learn_costs(
     }
     chosen = {name: rows for name, rows in chosen.items() if len(rows) >= MIN_KERNELS}
 
+    totals = np.bincount(net_of, np.nan_to_num(ms))
+
+    def importance(kernel_ms: Floats) -> Floats:
+        """An error counts by its kernel's share of the net, though more evenly than that."""
+        return np.asarray(np.minimum((kernel_ms + OFFSET_MS) / totals[net_of], 0.1) ** 0.5)
+
     # A rough fit shows how the pace wandered, which the real one then leaves out.
-    rough = np.nan_to_num(ms)
-    for name, rows in chosen.items():
-        some = rows[:: len(rows) // _ROUGH_KERNELS + 1]
-        rough[rows] = Cost(family_row(name, features[some], ms[some], 0.15)).ms(features[rows])
-    ratios = np.bincount(net_of, np.nan_to_num(ms)) / np.bincount(net_of, rough)
-    pace = ndimage.median_filter(ratios, min(_PACE_VISITS, len(ratios)), mode="mirror")
-    pace /= np.median(pace)
-    ms /= pace[net_of]
-    return [family_row(name, features[rows], ms[rows]) for name, rows in chosen.items()], pace
+    weight = importance(rough := np.nan_to_num(ms))
+    for name, at in chosen.items():
+        some = at[:: len(at) // _ROUGH_KERNELS + 1]
+        row = family_row(name, features[some], ms[some], weight[some], effort=0.15)
+        rough[at] = Cost(row).ms(features[at])
+    misses = np.log(totals / np.bincount(net_of, rough))
+    wander = ndimage.median_filter(misses, min(_PACE_VISITS, len(misses)), mode="mirror")
+    wander -= np.median(wander)
+    # Latency is a median over visits, and delays are one-sided.
+    misses -= wander
+    ms /= np.exp(wander + misses - np.clip(misses, *np.quantile(misses, (0.07, 0.72))))[net_of]
+    weight = importance(rough)
+    rows = [family_row(name, features[at], ms[at], weight[at]) for name, at in chosen.items()]
+    return rows, np.exp(wander)
 
 
-def family_row(name: str, features: Floats, ms: Floats, effort: float = 1.0) -> dict[str, Any]:
+def family_row(
+    name: str, features: Floats, ms: Floats, weight: Floats, effort: float = 1.0
+) -> dict[str, Any]:
     columns, ms = features[:, TERMS], ms + OFFSET_MS
     scale = np.maximum(columns.max(axis=0), 1)
     terms = optimize.nnls(columns / scale / ms[:, None], np.ones(len(ms)))[0] / scale
@@ -90,13 +103,11 @@ def family_row(name: str, features: Floats, ms: Floats, effort: float = 1.0) -> 
             max_leaf_nodes=int(np.clip(len(ms) ** 0.5 / 6, 6, 48)), min_samples_leaf=8,
             l2_regularization=1, max_features=0.5, early_stopping=False, random_state=0,
         )  # fmt: skip
-        # A net's error is its long kernels', so those count for more.
-        weight = np.minimum(estimate, np.quantile(estimate, 0.95)) ** 0.5
         booster.fit(features, misses, weight / weight.mean())
         terms *= np.exp(booster._baseline_prediction.item())
         for (tree,) in booster._predictors:
             _append(trees, tree.nodes)
-        misses = (misses - booster.predict(features)) * 2  # fresh kernels miss by about twice this
+        misses -= booster.predict(features)
     return _row(name, features, terms, float(np.sqrt(np.average(misses**2, weights=ms))), trees)
 
 

@@ -17,7 +17,15 @@ from latency_tables.network.graph import BlockBuilder, Network
 
 # A net is kept if it is within limits drawn from these, so extremes are rare, but not absent.
 _LEAST_MACS, _MOST_MACS, _MOST_PARAMS = (1e6, 1.2e9), (1e9, 8e9), (1e7, 8e7)
-_OWN_ACTIVATIONS = {"relu": 30, "relu6": 9, "hswish": 7, "silu": 8, "gelu": 1, "tanh": 0.3}
+_OWN_ACTIVATIONS = {
+    "relu": 30,
+    "relu6": 9,
+    "hswish": 7,
+    "silu": 8,
+    "gelu": 1,
+    "tanh": 0.3,
+    "poly": 0.7,
+}
 _EXPORTED_ACTIVATIONS = {"leaky": 4, "gated": 1, "clipped": 1, "prelu": 0.5, "mish": 0.5}
 
 
@@ -89,7 +97,7 @@ class _Sketch:
             stride = 1 if self.chance(0.1 if stage else 0.5) or min(self.b.shape[1:]) < 6 else 2
             if dilated and stage >= stages - self.pick((1, 2)):
                 stride, self.dilation = 1, self.dilation * self.pick({2: 5, 3: 1})
-            for _ in range(self.pick((1, 2, 2, 3))):
+            for _ in range(self.pick((1, 2, 2, 3)) + (stage > 1) * self.pick((0, 0, 1, 2))):
                 (usual if self.chance(0.7) else self.pick(motifs))(self.round(width), stride)
                 stride = 1
                 self.shortcut()
@@ -121,7 +129,7 @@ class _Sketch:
         kind = self.usual_activation if self.chance(0.9) else self.pick(self.activations)
         if kind in _EXPORTED_ACTIVATIONS or (kind == "gelu" and self.exported):
             return self.add(idioms.activation(self.b.shape, kind, self.new))
-        return self.add(ops.Activation(kind))
+        return self.add(ops.Polynomial(0.01, 0.5, 0) if kind == "poly" else ops.Activation(kind))
 
     def mean(self) -> None:
         spelled = self.exported and self.chance(0.9 if self.new else 0.4)
@@ -160,15 +168,25 @@ class _Sketch:
         if self.b.shapes[source] != shape:
             if not project:
                 return
-            if stride > 1 and self.chance(0.3):
-                source, stride = self.pool(stride, source, 2), 1
-            source = self.conv(shape[0], 1, stride, act=False, source=source)
+            if shape[0] >= self.b.shapes[source][0] and self.chance(0.12):
+                source = self.add(ops.Shortcut(shape[0], stride), source)
+            else:
+                if stride > 1 and self.chance(0.3):
+                    source, stride = self.pool(stride, source, 2), 1
+                source = self.conv(shape[0], 1, stride, act=False, source=source)
         self.add(ops.Add(), *self.pick(((branch, source), (source, branch))))
 
     def shortcut(self) -> None:
         """Sums and norms in unusual places, so that no rule is learned from a coincidence."""
         if self.exported and self.chance(0.03):
             self.add(idioms.arithmetic(self.b.shape, self.pick(("Mul", "Add")), self.chance(0.5)))
+        if self.exported and self.chance(0.025):
+            window = self.pick((1, 3, 3, 5, 9, 15)), self.pick((1, 1, 1, 2, 4))
+            self.add(idioms.along_time(self.b.shape, *window, self.chance(0.35), self.chance(0.5)))
+        if self.exported and self.channels < 1000 and self.chance(0.01):
+            self.add(idioms.select(self.b.shape))
+        if self.chance(0.015):
+            self.pool(1, kernel=self.pick((5, 5, 9, 13)))
         alike = [at for at, x in enumerate(self.b.shapes[:-1]) if x == self.b.shape]
         if alike and self.chance(0.12):
             self.join(self.pick(alike[-6:]), 1)
@@ -382,7 +400,10 @@ class _Sketch:
         if self.exported and self.chance(0.08):
             self.add(idioms.flatten(self.b.shape, self.new))
         else:
-            self.mean()
+            if self.chance(0.2):
+                self.add(ops.MeanPool(window := (self.b.shape[1], self.b.shape[2]), window))
+            else:
+                self.mean()
             if self.exported and self.chance(0.15):
                 self.add(idioms.norm(self.b.shape, "layer"))
             if self.exported and self.channels < 1000 and self.chance(0.1):
@@ -394,8 +415,8 @@ class _Sketch:
             self.add(ops.Linear(self.round(_between(self.rng, 256, 4096))))
             self.add(ops.Activation(self.pick({"relu": 3, "hswish": 1, "tanh": 1})))
         self.add(ops.Linear(self.pick({1000: 6, 100: 1, 10: 1})))
-        if self.exported and self.chance(0.2):
-            self.add(idioms.softmax(self.b.shape))
+        if self.chance(0.25):
+            self.add(ops.Activation("softmax"))
 
     def decoder(self) -> None:
         self.dilation = 1

@@ -9,7 +9,7 @@ import numpy as np
 
 from latency_tables.errors import InputError, NotCoveredError, listing
 from latency_tables.kernels import OPS
-from latency_tables.kernels.costs import Cost
+from latency_tables.kernels.costs import WORK_REACH, Cost
 from latency_tables.kernels.features import (
     FEATURES,
     LIMITED,
@@ -74,7 +74,8 @@ class Pricer:
         kernels = fuse(graph, self.rules.fate)[0]
         return kernels, describe(graph, kernels)
 
-    def price(self, kernels: Described) -> Priced:
+    def price(self, kernels: Described, room: float = 1) -> Priced:
+        """A kernel is missing unless one with `room` times its work would have a price too."""
         features, missing = kernels.features, {}
         ms, sd = np.full((2, len(features)), np.nan)
         by_family = defaultdict(list)
@@ -86,7 +87,7 @@ class Pricer:
         for family, listed in by_family.items():
             left, why = np.array(listed), [family] * len(listed)
             for cost in self._costs.get(family, ()):
-                excess = cost.excess(features[left])
+                excess = cost.excess(features[left], room)
                 fits = left[~excess.any(axis=1)]
                 ms[fits], sd[fits] = cost.ms(features[fits]), cost.row["sd"]
                 left, columns = left[excess.any(axis=1)], excess[excess.any(axis=1)].argmax(axis=1)
@@ -132,9 +133,9 @@ class KernelTable:
         return graph  # type: ignore[no-any-return]
 
     def missing(self, model: ModelSource | ModelGraph, shapes: Shapes | None = None) -> list[str]:
-        """The kernels of a model that it cannot price."""
+        """What --cover would add: kernels with no price, or with more work than any measured."""
         kernels, described = self.pricer.kernels(graph := self.read(model, shapes))
-        return _named(graph, kernels, self.pricer.price(described).missing)
+        return _named(graph, kernels, self.pricer.price(described, WORK_REACH).missing)
 
     def predict(
         self, model: ModelSource | ModelGraph | Arch, shapes: Shapes | None = None
@@ -197,7 +198,8 @@ def _is_arch(text: "ArchLike") -> bool:
 
 def _named(graph: ModelGraph, kernels: list[Kernel], missing: dict[int, str]) -> list[str]:
     places = defaultdict(list)
-    for at in sorted(missing):
+    # One shape that depends on the data leaves all those after it unknown too.
+    for at in sorted(at for at in missing if is_beyond_cover(missing[at]))[:1] or sorted(missing):
         places[missing[at]].append(graph.nodes[kernels[at].main].name)
     return [
         f"{why} at {listing(names[:1])}" + f" and {len(names) - 1} more" * (len(names) > 1)

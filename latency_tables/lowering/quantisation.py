@@ -21,7 +21,8 @@ _BY_ACTIVATION = {
     "relu": POSITIVE,
     "relu6": Range(6 / 255, -128),
     "hsigmoid": Range(1 / 255, -128),
-    "sigmoid": Range(1 / 256, -128),  # TFLite fixes these two
+    "sigmoid": Range(1 / 256, -128),  # TFLite fixes these three
+    "softmax": Range(1 / 256, -128),
     "tanh": Range(1 / 128, 0),
 }
 

@@ -131,6 +131,8 @@ class _Writer:
                 return self.node("HardSigmoid", inputs, name, alpha=1 / 6)
             case ops.Activation("sigmoid" | "tanh" as kind):
                 return self.node(kind.title(), inputs, name)
+            case ops.Activation("softmax"):
+                return self.node("Softmax", inputs, name, axis=1)
             case ops.Activation("silu"):
                 gate = self.node("Sigmoid", inputs, f"{name}.gate")
                 return self.node("Mul", [*inputs, gate], name)

@@ -106,6 +106,8 @@ class _Writer:
                 return self._op(
                     "MUL", [clamped, self._scalar(f"{name}.6", 1 / 6)], out, "MulOptions"
                 )
+            case ops.Activation("softmax"):
+                return self._op("SOFTMAX", inputs, out, "SoftmaxOptions", beta=1.0)
             case ops.Activation("silu"):
                 bounds = q.output_range(replace(layer, op=ops.Activation("sigmoid")), q.SIGNED)
                 gate = self.activation(f"{name}.gate", self.dims(layer.y), bounds)

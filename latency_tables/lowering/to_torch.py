@@ -19,6 +19,7 @@ _ACTIVATIONS: dict[str, Callable[[bool], nn.Module]] = {
     "sigmoid": lambda _: nn.Sigmoid(),
     "silu": nn.SiLU,
     "gelu": lambda _: nn.GELU(),
+    "softmax": lambda _: nn.Softmax(1),
     "tanh": lambda _: nn.Tanh(),
 }
 

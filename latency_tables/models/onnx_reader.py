@@ -1,6 +1,7 @@
 """An ONNX model as a `ModelGraph`: shapes inferred, constants folded, old opsets read as new."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from math import prod
 from typing import Any
@@ -28,6 +29,8 @@ _PASSING = {"Identity", "Dropout"}
 # A runtime keeps these for its fusions to find, or because they differ on each run.
 _NEVER_FOLDED = {"DequantizeLinear", "RandomNormal", "RandomUniform", "If", "Loop", "Scan"}
 _DTYPES = {code: name.lower() for name, code in TensorProto.DataType.items()}
+
+Types = dict[str, onnx.TypeProto]
 
 
 def declared_inputs(model: onnx.ModelProto) -> Declared:
@@ -76,7 +79,7 @@ class _Reader:
         self._constants = {tensor.name for tensor in weights}
         self._types = self._infer()
 
-    def _infer(self) -> dict[str, onnx.TypeProto]:
+    def _infer(self) -> Types:
         """What onnx can tell at once, from a copy that has no weights."""
         source = self._model.graph
         types = {
@@ -84,22 +87,28 @@ class _Reader:
             for each in source.input
             if each.name in self._shapes
         } | {tensor.name: _type(tensor.data_type, tensor.dims) for tensor in source.initializer}
-        light = onnx.ModelProto(ir_version=onnx.IR_VERSION, opset_import=self._model.opset_import)
-        light.graph.node.extend(source.node)
-        light.graph.input.extend(helper.make_value_info(*each) for each in types.items())
-        light.graph.initializer.extend(
+        small = (
             t for t in self._data.values() if t.data_type != TensorProto.FLOAT or prod(t.dims) <= 8
         )
         # Only the file knows the shapes that come out of a runtime's own ops.
         foreign = {name for node in source.node if node.domain for name in node.output}
-        light.graph.value_info.extend(
-            each for each in (*source.value_info, *source.output) if each.name in foreign
-        )
+        told = {v.name: v.type for v in (*source.value_info, *source.output) if v.name in foreign}
+        return self._inferred(source.node, types, small, told, strict=False) | types
+
+    def _inferred(
+        self, nodes: Iterable[onnx.NodeProto], inputs: Types, values: Iterable[TensorProto],
+        told: Types, strict: bool,
+    ) -> Types:  # fmt: skip
+        light = onnx.ModelProto(ir_version=onnx.IR_VERSION, opset_import=self._model.opset_import)
+        light.graph.node.extend(nodes)
+        light.graph.initializer.extend(values)
+        for place, types in ((light.graph.input, inputs), (light.graph.value_info, told)):
+            place.extend(helper.make_value_info(*each) for each in types.items())
         try:
-            inferred = shape_inference.infer_shapes(light, data_prop=True).graph.value_info
+            found = shape_inference.infer_shapes(light, strict_mode=strict, data_prop=not strict)
         except (shape_inference.InferenceError, onnx.checker.ValidationError) as error:
-            raise InputError(f"its graph is not valid: {error}") from None
-        return {each.name: each.type for each in inferred} | types
+            raise InputError(f"its nodes do not fit together at this size: {error}") from None
+        return {each.name: each.type for each in found.graph.value_info}
 
     def graph(self) -> ModelGraph:
         index: dict[str, int] = {}
@@ -152,19 +161,11 @@ class _Reader:
         sources = [name for name in node.input if name]
         if node.domain or any(self._shape(name) is None for name in sources):
             return
-        known = {name: found for name in sources if (found := self._constant(name))}
-        try:
-            self._types |= shape_inference.infer_node_outputs(
-                onnx.defs.get_schema(node.op_type, self._opset),
-                node,
-                {name: self._types[name] for name in sources},
-                known,
-                opset_imports=list(self._model.opset_import),
+        values = filter(None, map(self._constant, dict.fromkeys(sources)))
+        if not any(_nested(node)):
+            self._types |= self._inferred(
+                [node], {n: self._types[n] for n in sources}, values, {}, True
             )
-        except shape_inference.InferenceError as error:
-            raise InputError(f"node {node.name} does not fit its inputs: {error}") from None
-        except (onnx.defs.SchemaError, onnx.checker.ValidationError):
-            return
 
     def _constant(self, name: str) -> TensorProto | None:
         """The value of a small constant, worked out when it is first asked for."""
@@ -172,8 +173,9 @@ class _Reader:
         if node is None or shape is None or prod(shape) > _SMALL:
             return self._data.get(name)
         if node.op_type == "Constant" and node.attribute[0].type == AttributeProto.TENSOR:
-            self._data[name] = node.attribute[0].t
-            return self._data[name]
+            self._data[name] = value = copy.copy(node.attribute[0].t)
+            value.name = name
+            return value
         feeds: dict[str, Any] = {}
         for source in filter(None, node.input):
             if node.op_type in ("Shape", "Size"):
@@ -186,8 +188,8 @@ class _Reader:
 
         with suppress(NotImplementedError, RuntimeError, TypeError, ValueError, IndexError):
             values: Any = ReferenceEvaluator(node, opsets=self._opsets).run(None, feeds)
-            for result, value in zip(node.output, values, strict=False):
-                self._data[result] = numpy_helper.from_array(np.asarray(value), result)
+            for result, array in zip(node.output, values, strict=False):
+                self._data[result] = numpy_helper.from_array(np.asarray(array), result)
         return self._data.get(name)
 
     def _operand(self, node: onnx.NodeProto, at: int) -> list[Any] | None:

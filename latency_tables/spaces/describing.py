@@ -88,7 +88,7 @@ class _Tidier:
     def __init__(self, modules: Modules) -> None:
         self._modules, self._left = modules, MAX_VALUES
 
-    def tidy(self, value: Any, depth: int = 0) -> Any:
+    def tidy(self, value: Any, depth: int = 0, place: str = "") -> Any:
         self._left -= 1  # YAML's anchors can make a short file hold any number of values
         if self._left < 0 or depth > MAX_DEPTH:
             raise InputError(
@@ -101,7 +101,7 @@ class _Tidier:
             ):
                 raise InputError(f"the key {excerpt(key)} is given twice, or is reserved")
             return {
-                key: each if key in ("description", "fragment") else self.tidy(each, depth + 1)
+                key: each if key in ("description", "fragment") else self.tidy(each, depth + 1, key)
                 for key, each in zip(keys, value.values(), strict=True)
             }
         if isinstance(value, list | tuple | range):
@@ -113,6 +113,7 @@ class _Tidier:
             )  # YAML takes 1e-3 for text
         if callable(value):
             name = re.sub(r"\W+", "", getattr(value, "__name__", "module")).lower()
+            name += "" if place == "block" else ".fn"  # so that no word is taken for it
             while name in BLOCK_TYPES or self._modules.setdefault(name, value) is not value:
                 name += "_"
             return name

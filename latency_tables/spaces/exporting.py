@@ -37,8 +37,9 @@ def exports_of(space: Space, modules: Mapping[str, Callable[..., Any]]) -> dict[
     def make(recipe: Recipe) -> Block:
         if recipe.block not in modules:
             return make_block(recipe)
+        params = {k: modules.get(v, v) if ".fn" in str(v) else v for k, v in recipe.params}
         try:
-            op = _exported(modules[recipe.block](recipe.input, **dict(recipe.params)), recipe.input)
+            op = _exported(modules[recipe.block](recipe.input, **params), recipe.input)
         except InputError:
             raise
         except Exception as error:

@@ -14,6 +14,7 @@ PRESETS = {
     "polynomial": (
         "relu=poly(0.01,0.5,0)", "maxpool=meanpool",
         "no-relu", "no-relu6", "no-hswish", "no-hsigmoid", "no-maxpool",
+        "no-sigmoid", "no-silu", "no-gelu", "no-tanh", "no-softmax",
     ),
 }  # fmt: skip
 

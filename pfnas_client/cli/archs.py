@@ -56,7 +56,7 @@ def count(
 
 def model(
     space: o.SpaceName,
-    arch: Annotated[str, typer.Argument(help="Text, or an OFA dict.")],
+    arch: Annotated[str, typer.Argument(help="Text, an OFA dict, or a winner's file.")],
     output: o.Output,
     batch: Annotated[int, typer.Option(min=1, max=4096, help="The batch size.")] = 1,
     precision: Annotated[str, typer.Option(help="fp32, int8 or, for ONNX, fp16.")] = "fp32",
@@ -70,7 +70,7 @@ def model(
         raise InputError(f"unknown precision {precision!r}; there are fp32, fp16, int8")
     if precision == "fp16" and output.suffix.lower() == ".tflite":
         raise InputError("a TFLite delegate computes in fp16 from the fp32 file; write that one")
-    parsed = open_space(space).parse(arch)
+    parsed = o.read_arch(open_space(space), arch)
     content = model_bytes(parsed.network(), output.suffix[1:].lower(), batch, precision)
     write_whole(output, content)
     document = {"arch": str(parsed), "path": str(output), "bytes": len(content)}

@@ -13,7 +13,7 @@ from latency_tables.errors import InputError, excerpt
 
 if TYPE_CHECKING:
     from latency_tables.spaces.choices import Encoded
-    from latency_tables.spaces.space import Space
+    from latency_tables.spaces.space import Arch, Space
 
 SpaceName = Annotated[
     str,
@@ -129,6 +129,15 @@ def read_integers(text: str, option: str) -> list[int]:
 
 def read_resolutions(text: str | None) -> list[int] | None:
     return None if text is None else read_integers(text, "--resolutions")
+
+
+def read_arch(space: "Space", given: str) -> "Arch":
+    """One arch, or a search's file of one."""
+    from latency_tables.records import read_records
+
+    if given.lower().endswith(".json"):
+        return space.decode(read_records(Path(given), space).nets)[0]
+    return space.parse(given)
 
 
 def read_models(given: list[str], file: Path | None, shapes: list[str] | None) -> list[Path]:

@@ -40,16 +40,11 @@ def train(
     After an interruption, the same command resumes.
     """
     require("torch", "training")
-    from latency_tables.records import read_records
     from pfnas_client.training import run
 
     family = open_space(space).at(o.read_resolutions(resolutions))
-    if arch and arch.endswith(".json"):
-        arch = family.texts(read_records(Path(arch), family).nets)[0]
-    chosen, schedule = (
-        family.parse(arch) if arch else None,
-        run.Schedule(epochs, minutes, batch, seed, start_from),
-    )
+    chosen = o.read_arch(family, arch) if arch else None
+    schedule = run.Schedule(epochs, minutes, batch, seed, start_from)
     with out.progress_bar("Training") as show:
         result = run.train(family, data, output, chosen, schedule, train_on, show)
     scores = ", ".join(

@@ -68,12 +68,13 @@ class Database:
                 command.upgrade(settings, "head")
 
 
-def upsert(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]]) -> None:
+def upsert(
+    connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]], replace: bool = True
+) -> None:
     insert: Any = (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(table)
     changes = {name: insert.excluded[name] for name in rows[0]}
-    connection.execute(
-        insert.on_conflict_do_update(index_elements=table.primary_key, set_=changes), rows
-    )
+    replacing = insert.on_conflict_do_update(index_elements=table.primary_key, set_=changes)
+    connection.execute(replacing if replace else insert.on_conflict_do_nothing(), rows)
 
 
 def _open_sqlite(url: sa.URL) -> sa.Engine:

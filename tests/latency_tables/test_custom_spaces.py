@@ -142,14 +142,14 @@ def test_anchors_that_multiply_are_refused_quickly(tmp_path):
         get_space(tmp_path / "s.yaml")
 
 
-def gated(shape, width, skip):
+def gated(shape, width, skip, gate=nn.GLU):
     if skip:
         return nn.Identity()
-    return nn.Sequential(nn.Conv1d(shape[0], 2 * width, 3), nn.BatchNorm1d(2 * width), nn.GLU(1))
+    return nn.Sequential(nn.Conv1d(shape[0], 2 * width, 3), nn.BatchNorm1d(2 * width), gate(1))
 
 
 def test_torch_modules_become_plain_data_with_their_counts_and_shapes():
-    stem = {"block": gated, "width": 8, "skip": False}
+    stem = {"block": gated, "width": 8, "skip": False, "gate": nn.GLU}
     layer = {"block": gated, "width": {"choice": "w"}, "skip": {"choice": "skip"}, "repeat": 2}
     choices = {"w": [8, 16], "skip": [True, False]}
     space = get_space(

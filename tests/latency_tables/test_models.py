@@ -134,3 +134,17 @@ def test_every_tflite_node_is_in_one_kernel_that_runs_alone(precision):
         assert np.array_equal(interpreter.get_output_details()[0]["shape"], shape)
         held += [node.name for node in nodes]
     assert sorted(held) == sorted(names)
+
+
+def test_an_op_that_onnx_knows_only_as_a_function_gets_its_shape():
+    body = """(float[N,T] x) => (float[N,T] y) {
+        size = Shape(x)
+        last = Constant<value = int64 {1}>()
+        zero = Constant<value = int64 {0}>()
+        length = Gather(size, last)
+        places = Range(zero, length, last)
+        late = GreaterOrEqual(places, last)
+        y = Where(late, x, x)
+    }"""
+    graph = read_model(models.from_text(body, 14).SerializeToString(), {"x": [2, 5]})
+    assert shapes_by_node(graph) == {"node_y": (2, 5)}

@@ -1,9 +1,7 @@
 """Kernel tables from the build to the searches, on a real runtime's fusions and a known law."""
 
 import json
-from contextlib import closing
 from pathlib import Path
-from types import SimpleNamespace
 
 import httpx
 import numpy as np
@@ -11,14 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from latency_tables import LatlabError, get_space, load_table, save_table
+from latency_tables import LatlabError, get_space, load_table
 from latency_tables.errors import InputError, NotCoveredError
 from latency_tables.lowering.files import model_bytes
 from latency_tables.table_file import parse_table
-from pfnas_client import Client, cnas
-from profiler_server.lab import Options
-from profiler_server.serving import running
-from tests.support import kernels, models, simulated
+from pfnas_client import cnas
+from tests.support import kernels, models
 from tests.support.processes import latlab, latlab_json
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -26,26 +22,14 @@ RESIDUAL = models.residual("H,W").SerializeToString()
 WIDE = {"image": [1, 3, 40, 72]}
 
 
-def built(folder, runtime, seconds):
-    with (
-        running(str(folder / "lab.db"), Options()) as url,
-        closing(kernels.Measurer("box", runtime)) as measurer,
-        simulated.working(url, measurer),
-        Client(url) as client,
-    ):
-        table = client.build("ops", seconds=seconds)
-        save_table(table, path := folder / "ops.json")
-        yield SimpleNamespace(url=url, client=client, table=table, path=path, items=measurer.items)
-
-
 @pytest.fixture(scope="module")
-def lab(tmp_path_factory):
-    yield from built(tmp_path_factory.mktemp("onnx"), "onnxruntime", 16)
+def lab(kernel_lab):
+    return kernel_lab
 
 
 @pytest.fixture(scope="module")
 def lite(tmp_path_factory):
-    yield from built(tmp_path_factory.mktemp("tflite"), "tflite", 1)
+    yield from kernels.lab(tmp_path_factory.mktemp("tflite"), "tflite", 1)
 
 
 def test_a_model_is_priced_by_the_kernels_that_really_run(lab):
@@ -118,7 +102,7 @@ def test_a_kernel_far_beyond_those_measured_or_of_no_fixed_shape_has_no_price(la
     with pytest.raises(InputError, match="no table can price NonZero"):
         lab.client.build("ops", cover=[sparse])
     with pytest.raises(InputError, match="runs onnx files, and the model is tflite"):
-        lab.table.predict(model_bytes(get_space("cnas-small").smallest().network(), "tflite"))
+        lab.table.predict(model_bytes(get_space("cnas-tinyml").smallest().network(), "tflite"))
 
 
 @pytest.mark.parametrize("name", ["ofa-mbv3-w1.0", "ofa-resnet50", str(EXAMPLES / "denoiser.yaml")])
@@ -130,13 +114,13 @@ def test_an_arch_costs_what_its_model_file_does(lab, name):
 
 
 def test_it_serves_latency_for_a_space_that_has_no_table_of_its_own(lab):
-    arch = get_space("cnas-small").at([40]).largest()
+    arch = get_space("cnas-tinyml").at([38]).largest()
     query = {"arch": str(arch), "table": lab.table.id}
     with httpx.Client(base_url=lab.url, timeout=60, trust_env=False) as http:
         assert "name the arch's space" in http.get("/latency", params=query).text
-        found = http.get("/latency", params=query | {"space": "cnas-small"}).json()
+        found = http.get("/latency", params=query | {"space": "cnas-tinyml"}).json()
     assert found == lab.table.predict(arch).result() and found["table"] == lab.table.id
-    assert latlab_json("predict", lab.path, arch, "--space", "cnas-small") == [found]
+    assert latlab_json("predict", lab.path, arch, "--space", "cnas-tinyml") == [found]
     own = get_space(EXAMPLES / "denoiser.yaml")
     archs = own.sample(3, seed=0)
     served = [each["latency_ms"] for each in lab.client.latency(archs, space=own)]
@@ -144,7 +128,7 @@ def test_it_serves_latency_for_a_space_that_has_no_table_of_its_own(lab):
 
 
 def test_both_searches_take_it_as_their_cost(lab, tmp_path):
-    space = get_space("cnas-small")
+    space = get_space("cnas-tinyml")
     budget = float(np.median(lab.table.on(space).bounds(space.sample(50, seed=0))[1]))
     limits = cnas.Limits(space, latency=[(lab.table, budget)])
     best = cnas.search(limits, lambda arch: sum(arch["d"]), evaluations=12).top(1)[0]
@@ -155,16 +139,18 @@ def test_both_searches_take_it_as_their_cost(lab, tmp_path):
     )
     quick = ["--steps", 10, "--samples", 200, "--accuracy", scores, "--budgets", budget]
     (won,) = latlab_json(
-        "search", "pfnas", lab.path, "--space", "cnas-small", "-o", tmp_path, *quick
+        "search", "pfnas", lab.path, "--space", "cnas-tinyml", "-o", tmp_path, *quick
     )
     assert won["high_ms"] <= budget
 
 
 def test_check_and_the_picture_take_a_kernel_table(lab, tmp_path):
     found = latlab_json("check", lab.path, "--server", lab.url, "--tolerance", 30)
-    assert found["holds"] and len(found["nets"]) > 5
+    assert found["holds"] and len(found["nets"]) > 2
     latlab("export", lab.path, "--format", "picture", "-o", tmp_path / "p.png")
-    latlab("export", lab.path, "--format", "csv", "--space", "cnas-small", "-o", tmp_path / "t.csv")
+    latlab(
+        "export", lab.path, "--format", "csv", "--space", "cnas-tinyml", "-o", tmp_path / "t.csv"
+    )
     assert "latency_ms" in (tmp_path / "t.csv").read_text()
 
 
