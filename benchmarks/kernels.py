@@ -153,7 +153,8 @@ def main() -> None:
             added = len(wider.document["rows"]) - len(table.document["rows"])
             rows.append({"model": file.stem, "cover s": took, "kinds added": added})
             rows[-1] |= {"error %": corrected, "raw error %": raw}
-        show(rows)
+        if rows:
+            show(rows)
         for file in sorted(zoo.glob("resnet/tv-resnet50*"))[:1]:
             content = file.read_bytes()
             ms = 1000 * seconds(lambda content=content: table.predict(content))

@@ -12,6 +12,7 @@ _PRODUCTS = ("Gemm", "MatMul", "MatMulInteger", "QLinearMatMul", "FULLY_CONNECTE
 _RECURRENT = ("LSTM", "GRU", "RNN", "UNIDIRECTIONAL_SEQUENCE_LSTM")
 _LOOKUPS = ("Gather", "GatherND", "GatherElements", "GATHER", "GATHER_ND", "EMBEDDING_LOOKUP")
 _ELEMENTWISE = ("add", "sub", "mul", "div", "prelu", "pow")
+_FAST_TAPS = 25  # past this, XNNPACK has no depthwise kernel and is ten times slower
 _VIEWS = {"Flatten": "Reshape", "Squeeze": "Reshape", "Unsqueeze": "Reshape", "SQUEEZE": "RESHAPE",
           "EXPAND_DIMS": "RESHAPE"}  # fmt: skip
 # Their cost does not follow the size of their tensors, so each set of shapes is its own family.
@@ -118,6 +119,10 @@ def _slide(g: Geometry, node: Node, rank: int) -> None:
         g.words = ["depthwise" if cin == 1 else "grouped"]
     elif g.weights:
         g.words = ["1x1" if g.window == (1, 1) else "dense"]
+    if node.kind == "DEPTHWISE_CONV_2D" and prod(g.window) > _FAST_TAPS:
+        g.words = ["of a large window"]
+    elif node.kind == "DEPTHWISE_CONV_2D":
+        g.words = []
     g.words += [f"{rank - 2}D"] * (rank != 4)
 
 

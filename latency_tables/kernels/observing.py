@@ -1,6 +1,7 @@
 """Reads a profile of a model as evidence: each node's fate, and each kernel's time."""
 
 from collections import defaultdict
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,12 @@ class Observed(NamedTuple):
     members: list[tuple[int, ...]]  # the nodes of each kernel
     kernels: Described
     ms: Floats  # NaN for a kernel that the profile does not show
+
+
+@lru_cache(maxsize=65_536)
+def _shared(known: frozenset[str]) -> frozenset[str]:
+    """One copy of each, since a build holds the facts of 200,000 nodes."""
+    return known
 
 
 def observe(graph: ModelGraph, profile: Profile) -> Observed:
@@ -50,7 +57,7 @@ def observe(graph: ModelGraph, profile: Profile) -> Observed:
     seen = []
 
     def replay(graph: ModelGraph, at: int, states: list[State]) -> Fate:
-        seen.append((graph.nodes[at].kind, frozenset(facts(graph, at, states)), fates[at]))
+        seen.append((graph.nodes[at].kind, _shared(frozenset(facts(graph, at, states))), fates[at]))
         return fates[at]
 
     kernels, ms = fuse(graph, replay)[0], []

@@ -150,8 +150,10 @@ class _Sketch:
             form = (kernel - 1) // 2, ceil, self.chance(0.5)
             return self.add(idioms.pool(x, kind, kernel, stride, *form), source)
         window = (kernel, kernel), (stride, stride)
-        op = (ops.MaxPool if is_max else ops.MeanPool)(*window, ops.same_padding(x, *window))
-        return self.add(op, source)
+        padding = ops.same_padding(x, *window)
+        if is_max and not self.exported and kernel % 2 and self.chance(0.6):  # as torch pads
+            padding = (kernel // 2,) * 4
+        return self.add((ops.MaxPool if is_max else ops.MeanPool)(*window, padding), source)
 
     def excite(self, probability: float) -> None:
         if self.chance(probability):

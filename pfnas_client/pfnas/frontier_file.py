@@ -45,7 +45,8 @@ def save_frontier(frontier: Frontier, path: str | PathLike[str]) -> None:
 
 def load_frontier(path: str | PathLike[str], accuracy: Source | None = None) -> Frontier:
     """Given an accuracy source, it also scores fresh samples for each budget asked."""
-    file = _file(path)
+    if not (file := _file(path)).exists() and (file.parent / "evaluations.json").exists():
+        raise InputError(f"{path} is a CNAS search, and only PFNAS trains a controller to ask")
     try:
         with np.load(io.BytesIO(read_bytes(file, _MAX_BYTES)), allow_pickle=False) as arrays:
             frontier = _read(arrays, file)
