@@ -286,32 +286,42 @@ def routes(ops: str, http: httpx.Client) -> Iterator[Case]:
     )
 
 
-def watched(work: Callable[[], object], process: psutil.Process, own: bool) -> tuple[float, float]:
-    """Seconds, and the peak megabytes of `process`."""
+def watched(work: Callable[[], object], family: Callable[..., list]) -> tuple[float, float]:
+    """Seconds, and the peak megabytes of the processes that `family` lists."""
     gc.collect()
-    done, peak = threading.Event(), [before := process.memory_info().rss]
+    done, peak = threading.Event(), []
+
+    def look() -> None:
+        with suppress(psutil.Error):
+            peak.append(sum(each.memory_info().rss for each in family(recursive=True)))
 
     def watch() -> None:
         while not done.wait(0.03):
-            with suppress(psutil.Error):
-                family = [process] if own else [process, *process.children(recursive=True)]
-                peak.append(sum(member.memory_info().rss for member in family))
+            look()
 
     threading.Thread(target=watch, daemon=True).start()
     start = time.perf_counter()
     work()
     took = time.perf_counter() - start
     done.set()
-    return took, (max(peak) - before * own) / 1e6
+    look()
+    return took, max(peak) / 1e6
+
+
+def run_call(work: Callable[[], object]) -> tuple[float, float]:
+    gc.collect()
+    before = (own := psutil.Process()).memory_info().rss / 1e6
+    took, peak = watched(work, lambda **_: [own])
+    return took, max(peak - before, 0)
 
 
 def run_command(words: list[str]) -> tuple[float, float]:
-    process = psutil.Popen([*LATLAB, *words], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
-    errors = []
-    figures = watched(lambda: errors.append(process.communicate()[1]), process, own=False)
-    if process.returncode:
-        sys.exit(f"latlab {' '.join(words)} failed:\n{errors[0].decode()}")
-    return figures
+    def run() -> None:
+        done = subprocess.run([*LATLAB, *words], capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(f"latlab {' '.join(words)} failed:\n{done.stderr}")
+
+    return watched(run, psutil.Process().children)
 
 
 def rows(cases: Iterator[Case], run: Callable, words: list[str]) -> Iterator[dict]:
@@ -341,15 +351,15 @@ def main() -> None:
             closing(Measurer(Settings(name="cpu"))) as measurer,
         ):
             url = server.stdout.readline().strip()
-            http, serving = (
-                httpx.Client(base_url=url, timeout=900, trust_env=False),
-                psutil.Process(server.pid),
-            )
+            http = httpx.Client(base_url=url, timeout=900, trust_env=False)
+            serving = psutil.Process(server.pid)
+
+            def run_route(work: Callable[[], object]) -> tuple[float, float]:
+                return watched(work, lambda **how: [serving, *serving.children(**how)])
+
             with simulated.working(url, simulated.Measurer()), simulated.working(url, measurer):
-                found += rows(routes(ops, http), lambda work: watched(work, serving, False), words)
-            found += rows(
-                calls(ops, url), lambda work: watched(work, psutil.Process(), True), words
-            )
+                found += rows(routes(ops, http), run_route, words)
+            found += rows(calls(ops, url), run_call, words)
         show(found)
 
 

@@ -7,6 +7,8 @@ from pydantic import Field, ValidationError
 from latency_tables.errors import InputError
 from latency_tables.wire import DeviceName, Message, Precision
 
+_NAMES = "a name has up to 64 letters, digits, `.`, `_` or `-`, and starts with a letter or digit"
+
 
 class Settings(Message):
     name: DeviceName = "local"
@@ -36,7 +38,8 @@ class Settings(Message):
         except ValidationError as error:
             first = error.errors()[0]
             option = str(first["loc"][0]).replace("_", "-")
-            raise InputError(f"--{option} {first['input']}: {first['msg']}") from None
+            problem = _NAMES if option == "name" else first["msg"]
+            raise InputError(f"--{option} {first['input']}: {problem}") from None
 
     def special(self) -> set[str]:
         """The runtime-specific settings that are in use."""

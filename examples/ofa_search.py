@@ -1,4 +1,7 @@
-"""Once-for-All's evolution, with a table as its latency: python ofa_search.py TABLE BUDGET_MS"""
+"""Once-for-All's evolution, with a table as its latency: python ofa_search.py TABLE BUDGET_MS
+
+The `ofa` package also imports torchvision and gdown, which it does not install.
+"""
 
 import sys
 

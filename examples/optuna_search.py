@@ -7,6 +7,8 @@ import optuna
 from latency_tables import load_table
 
 table, budget_ms = load_table(sys.argv[1]), float(sys.argv[2])
+if budget_ms < table(smallest := table.space.smallest()):
+    sys.exit(f"no net is as fast as {budget_ms} ms")
 
 
 def objective(trial: optuna.Trial) -> float:
@@ -22,5 +24,9 @@ def objective(trial: optuna.Trial) -> float:
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
 study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=0))
+start = smallest.to_dict()  # so that at least one trial is within the budget
+study.enqueue_trial(
+    {f"{k}{i}": v for k in start for i, v in enumerate(start[k])} | {"r": start["r"][0]}
+)
 study.optimize(objective, n_trials=100)
 print(study.best_trial.user_attrs["arch"])

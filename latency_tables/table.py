@@ -114,7 +114,10 @@ class Table:
 
         if (space := get_space(space)) != self.space:
             other = "another version of it" if space.name == self.space.name else self.space.name
-            raise InputError(f"{space.name} needs a table of its own: {self.id} is of {other}")
+            raise InputError(
+                f"{space.name} needs a table of its own: {self.id} is of {other}. "
+                "`latlab build` makes one"
+            )
         return self
 
     def predict(self, arch: ArchLike) -> Prediction:

@@ -89,7 +89,8 @@ def _check_heading(document: dict[str, Any]) -> None:
         or (0 <= interval["relative"] < 10 and 0 < interval["reach"] < 100),
         "target": target is None
         or (target.keys() >= _TARGET_KEYS and re.fullmatch(NAME, target["device"])),
-        "error": error is None or (error["mean_percent"] >= 0 and error["nets"] > 0),
+        "error": error is None
+        or (error["mean_percent"] >= 0 and "verdict" in error and error["nets"] > 0),
         "references": all(isinstance(net["arch"], str) for net in document["references"]),
         "test": all(min(net["measured_ms"], net["predicted_ms"]) > 0 for net in document["test"]),
     }

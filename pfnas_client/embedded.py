@@ -44,7 +44,8 @@ class _LocalClient(Client):
     def __init__(self, url: str, token: str, measurer: Measurer) -> None:
         super().__init__(url, token)
         self._url, self._token, self._measurer = url, token, measurer
-        self._target = Agent(url, measurer, token).register().id
+        self._registrar = Agent(url, measurer, token)
+        self._target = self._registrar.register().id
         self._uploaded: set[str] = set()
 
     def upload_model(self, model: ModelSource) -> str:
@@ -56,6 +57,7 @@ class _LocalClient(Client):
         with suppress(LatlabError):
             while self._uploaded:
                 self.delete_model(self._uploaded.pop())
+        self._registrar.leave()
         super().close()
 
     def _on(self, device: str | None, target: Target) -> Json:

@@ -67,7 +67,8 @@ def geometry(graph: ModelGraph, kernel: Kernel) -> tuple[str, Geometry | None]:
     elif node.kind in _PRODUCTS and x and y:
         _multiply(g, node, x, y)
     elif node.kind in _RECURRENT:
-        g.macs = g.weights * prod(x[:-1])
+        g.macs = g.weights * prod(x[:-1])  # only its length scales evenly
+        g.words = ["of weights", *(spell(tensor.shape) for tensor in g.constants[:2])]
     elif sorted(settings.get("order", [-1])) == list(range(len(x))):
         _transpose(g, x, settings["order"], named="nchwc" not in kernel.name)
     elif node.kind in _OPAQUE or "." in node.kind or (is_lite and node.kind.upper() != node.kind):

@@ -124,7 +124,8 @@ def settle_shapes(declared: Declared, given: Shapes, batch: int = 1) -> dict[str
                 sizes[0] = batch
             if open_dims is None or str in map(type, sizes):
                 raise InputError(
-                    f"input {name} is {spell(open_dims)}; give its size, as in --shape {name}="
+                    f"input {name} is {spell(open_dims)}; give its size with --shape or `shapes`, "
+                    f"as in {name}="
                     + spell([size if isinstance(size, int) else 128 for size in sizes or "?"])
                 )
             shapes[name] = tuple(map(int, sizes))

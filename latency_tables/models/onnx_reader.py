@@ -187,7 +187,12 @@ class _Reader:
         from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
 
         with suppress(NotImplementedError, RuntimeError, TypeError, ValueError, IndexError):
-            values: Any = ReferenceEvaluator(node, opsets=self._opsets).run(None, feeds)
+            # Given a bare node, it would take the newest definition of the op.
+            edges = (
+                map(helper.make_empty_tensor_value_info, side) for side in (feeds, node.output)
+            )
+            alone = helper.make_graph([node], "constant", *map(list, edges))  # type: ignore[arg-type]
+            values: Any = ReferenceEvaluator(alone, opsets=self._opsets).run(None, feeds)
             for result, array in zip(node.output, values, strict=False):
                 self._data[result] = numpy_helper.from_array(np.asarray(array), result)
         return self._data.get(name)

@@ -1,5 +1,7 @@
 """A block of the user's own: a list of steps, each one of our blocks or ops."""
 
+import json
+import re
 from collections.abc import Callable
 from math import prod
 from typing import Any
@@ -19,6 +21,9 @@ def follow(
     b: BlockBuilder, steps: list[dict[str, Any]], params: dict[str, Any], make: MakePart
 ) -> None:
     tensors, last = {"input": 0}, 0
+    used = set(re.findall(r"\$([^\s*\"]+)", json.dumps(steps, ensure_ascii=False)))
+    if (unused := params.keys() - used) and steps[0]["op"] not in (EXPORTED, "identity"):
+        raise InputError(f"no step uses ${min(unused)}; they use {listing(sorted(used))}")
 
     def tensor(name: Any) -> int:
         if name not in tensors:

@@ -132,7 +132,7 @@ def _spec(given: dict[str, Any]) -> dict[str, Any]:
     try:
         spec = _Description(**given).model_dump(exclude_unset=True)
     except ValidationError as error:
-        first = error.errors()[0]
+        first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
         parts = (part + 1 if isinstance(part, int) else part[:40] for part in first["loc"][:4])
         known = f"; there are {listing(_Description.model_fields)}" * (len(first["loc"]) == 1)
         problem = f"unknown key{known}" if first["type"] == "extra_forbidden" else first["msg"]

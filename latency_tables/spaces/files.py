@@ -66,8 +66,17 @@ def _read(path: Path) -> Space:
 def _yaml(text: str) -> Any:
     import yaml
 
+    class Loader(yaml.SafeLoader):
+        def compose_mapping_node(self, anchor: Any) -> Any:
+            node, seen = super().compose_mapping_node(anchor), set()
+            for key, _ in node.value:  # PyYAML would keep the last, and say nothing
+                if isinstance(key.value, str) and key.value in seen:
+                    raise InputError(f"line {key.start_mark.line + 1}: {key.value} is given twice")
+                seen.add(key.value if isinstance(key.value, str) else "")
+            return node
+
     try:
-        return yaml.safe_load(text)
+        return yaml.load(text, Loader)
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"it is not valid YAML: {error}") from None
 

@@ -106,9 +106,10 @@ def read_slots(spec: dict[str, Any], variables: list[Variable]) -> list[Slot]:
         position = reference.get("index", taken[field])
         taken[field] = position + 1
         if (field, position) not in index:
+            if field in spec["choices"]:
+                raise InputError(f"layer {name} takes {field}[{position}], past that list's count")
             raise InputError(
-                f"a layer takes {field}[{position}], which is no choice; there are "
-                + listing(f"{c['count']} of {name}" for name, c in spec["choices"].items())
+                f"layer {name}: {field} is no choice; there are {listing(spec['choices'])}"
             )
         options = variables[at := index[field, position]].options
         if len(values := reference.get("values", options)) != len(options):

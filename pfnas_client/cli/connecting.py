@@ -78,12 +78,27 @@ def for_archs(table: "AnyTable", space: "Space | None") -> "Table":
 
 
 def open_table(name: str, server: str | None) -> "AnyTable":
+    from latency_tables.models.files import is_model_path
     from latency_tables.table_file import load_table
 
-    if Path(name).exists() or not re.fullmatch("[0-9a-f]{16}", name):
-        return load_table(name)
+    if re.fullmatch("[0-9a-f]{16}", name) and not Path(name).exists():
+        with open_server(server) as client:
+            return client.table(name)
+    if is_model_path(name):
+        raise InputError(f"{name} is a model, and the table comes first")
+    if not (Path(name).exists() or Path(name).suffix):
+        raise InputError(f"{name} is neither a table's file nor a whole id from `latlab tables`")
+    return load_table(name)
+
+
+def device_table(
+    server: str | None, device: str, space: "Space | str", target: dict[str, Any] | None = None
+) -> "AnyTable":
+    """The one that the server answers from."""
+    if not server:
+        raise InputError(f"--device {device} needs --server")
     with open_server(server) as client:
-        return client.table(name)
+        return client.cost(device, space, target)
 
 
 def settings_for(

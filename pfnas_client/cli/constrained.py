@@ -10,7 +10,7 @@ import typer
 from latency_tables.errors import InputError, excerpt
 from pfnas_client.cli import options as o
 from pfnas_client.cli import output as out
-from pfnas_client.cli.connecting import open_space, open_table
+from pfnas_client.cli.connecting import device_table, open_space, open_table
 from pfnas_client.search import SOURCES
 
 Count = Annotated[str | None, typer.Option(metavar="N", help="As in 2200000, 2.2M or 300k.")]
@@ -29,8 +29,12 @@ def cnas(
     table: Annotated[
         list[str] | None, typer.Option(help="A table's file or id. Repeat it for several devices.")
     ] = None,
+    device: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="As --table, with the server's for it.")
+    ] = None,
     max_latency: Annotated[
-        list[float] | None, typer.Option(metavar="MS", help="One for each --table.")
+        list[float] | None,
+        typer.Option(metavar="MS", help="One for each --table, then each --device."),
     ] = None,
     rules: Annotated[
         Path | None,
@@ -72,12 +76,13 @@ def cnas(
     family = changed(
         open_space(space, server), list(map(plain_name, read_rules(rules) if rules else []))
     )
-    if len(table or []) != len(max_latency or []):
-        raise InputError("give one --max-latency for each --table, in the same order")
-    tables, sizes = (
-        [open_table(name, server) for name in table or []],
-        o.read_resolutions(resolutions),
-    )
+    if space.lower().endswith(".json") and max_latency and not (table or device):
+        table = [space]
+    if len(names := [*(table or []), *(device or [])]) != len(max_latency or []):
+        raise InputError("give one --max-latency for each --table or --device, in the same order")
+    sizes = o.read_resolutions(resolutions)
+    tables = [open_table(name, server) for name in table or []]
+    tables += [device_table(server, name, family.at(sizes)) for name in device or []]
     if not sizes and (own := [each.space for each in tables if isinstance(each, Table)]):
         sizes = sorted(set.intersection(*(set(each.resolutions) for each in own)))
         sizes = [size for size in sizes if size in family.resolutions] or sizes
@@ -92,6 +97,8 @@ def cnas(
         _read_weights(weights),
     )
     out.claim_folder(output, "evaluations.json")
+    if (output / "evaluations.json").exists():
+        out.say(f"Going on from the scores in {output / 'evaluations.json'}.")
     with out.progress_bar("Searching") as show:
         outcome = library.search(
             limits, accuracy, evaluations=evaluations, method=method, seed=seed, ray_address=ray,
@@ -103,15 +110,14 @@ def cnas(
     plot_front(outcome, results, output / "front.png")
     failed = sum("error" in each for each in outcome.evaluations)
     out.say(f"Wrote {output}: {len(outcome.evaluations)} nets of {family.name}, {failed} failed.")
-    columns = [
-        "accuracy",
-        "params",
-        "cnas_macs",
-        "activations",
-        *["latency_ms"] * bool(tables),
-        "arch",
+    labels = ["latency_ms"] if len(names) == 1 else [f"ms on {name}" for name in names]
+    rows = [
+        result
+        | {label: own["latency_ms"] for label, own in zip(labels, result["latencies"], strict=True)}
+        for result in results
     ]
-    out.emit_rows(results, columns, as_json)
+    columns = ["accuracy", "params", "cnas_macs", "activations", *labels, "arch"]
+    out.emit(results, as_json, out.aligned(rows, columns))
 
 
 def _read_count(text: str | None) -> float | None:

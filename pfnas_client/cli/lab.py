@@ -87,6 +87,11 @@ def upload(
     loaded = open_table(table, server)
     with open_server(server) as client:
         stored = client.upload(loaded, device)
+        runs = {each["name"]: each["target_id"] for each in client.devices()}.get(stored["device"])
+    if runs and stored["target_id"] not in (None, runs):
+        out.say(
+            f"{stored['device']} now runs another target, so this table answers only by its id."
+        )
     out.emit(stored, as_json, f"Stored as {stored['id']}")
 
 
@@ -107,7 +112,7 @@ def tables(server: o.Server = None, as_json: o.AsJson = False) -> None:
     rows = [
         (table["target"] or {})
         | table
-        | {"error": table["error"] and f"{table['error']['mean_percent']:.1f}%"}
+        | {"error": table["error"] and "{mean_percent:.1f}% {verdict}".format(**table["error"])}
         for table in found
     ]
     columns = [

@@ -143,10 +143,16 @@ def read_arch(space: "Space", given: str) -> "Arch":
 def read_models(given: list[str], file: Path | None, shapes: list[str] | None) -> list[Path]:
     """The arguments as model files, or none if they are a space and its archs."""
     from latency_tables.models.files import is_model_path
+    from latency_tables.spaces.files import is_space_file
 
     models = [text for text in given if is_model_path(text)]
     if models and (file or len(models) < len(given)):
         raise InputError("give either model files or archs, not both")
+    for text in given if not models else ():
+        if re.fullmatch(r"[^@:,{]+\.[a-z]\w{1,7}", text) and not (
+            is_space_file(text) or Path(text).exists()
+        ):
+            raise InputError(f"there is no file {text}")
     if shapes and not models:
         raise InputError("--shape is for an .onnx or .tflite file")
     return list(map(Path, models))

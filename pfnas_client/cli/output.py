@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _LINE_EVERY_S = 5.0
 _LATENCY = ("latency_ms", "low_ms", "high_ms")
 _VERDICTS = {
-    "poor": "This table is poor. If more timings from an idle device do not help, no sum "
+    "poor": "This table is poor. If a longer --seconds on an idle device does not help, no sum "
     "describes it: measure the nets you care about with `latlab bench`.",
     "noisy": "The device was too noisy to judge this table. Quieten it, or raise --seconds.",
 }
@@ -74,9 +74,14 @@ def _breakdown(result: dict[str, Any]) -> list[dict[str, Any]]:
     return [cells(ms) | {"block": name} for name, ms in result.get("blocks", {}).items()] or [
         cells(row["latency_ms"])
         | {"kernel": row["kernel"], "output": "x".join(map(str, row["shape"]))}
-        | {"nodes": repr(" + ".join(row["nodes"]))[1:-1] or "(a change of layout)"}
+        | {"nodes": _nodes(row["nodes"])}
         for row in result.get("kernels", ())
     ]
+
+
+def _nodes(names: list[str]) -> str:
+    shown = [repr(name)[1:-1] for name in names[:3]] + [f"{len(names) - 3} more"] * (len(names) > 3)
+    return " + ".join(shown) or "(a change of layout)"
 
 
 def aligned(rows: list[dict[str, Any]], columns: Sequence[str]) -> str:
@@ -157,7 +162,8 @@ def deliver(table: "AnyTable", output: Path, report: Path | None, as_json: bool)
         span = (
             _cell(sizes) if len(sizes) < 8 else f"{len(sizes)} sizes from {sizes[0]} to {sizes[-1]}"
         )
-        lines = [f"Wrote {output}: {summary['rows']} blocks of {summary['space']} at {span} px"]
+        where = f"at resolution{'s' * (len(sizes) > 1)} {span}"
+        lines = [f"Wrote {output}: {summary['rows']} blocks of {summary['space']} {where}"]
     else:
         lines = [
             f"Wrote {output}: {summary['rows']} kinds of kernel, from {source['kernels']:,} timed"

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from latency_tables.errors import InputError, MeasurementError, excerpt
+from latency_tables.errors import InputError, MeasurementError, excerpt, listing
 from pfnas_client.cli import options as o
 from pfnas_client.cli import output as out
 from pfnas_client.cli.connecting import (
+    device_table,
     for_archs,
     open_device,
-    open_server,
     open_space,
     open_table,
     settings_like,
@@ -99,6 +99,8 @@ def pfnas(
         )
     else:
         space = space.at(sizes)
+    if server and not (priced or own_timings) and budget_in == "latency":
+        raise InputError("a latency budget needs a table: add --device, or give a table's id")
     if priced or not own_timings:
         methods.check_settings(Cost(space, priced, budget_in), wanted, method, per_budget, samples)
     if accuracy:
@@ -160,7 +162,7 @@ def ask(
 
 def _read_budgets(text: str | None) -> list[float]:
     try:
-        return [] if text is None else [float(part) for part in text.split(",")]
+        return [] if text is None else list(dict.fromkeys(map(float, text.split(","))))
     except ValueError:
         raise InputError(f"--budgets {excerpt(text)}: write numbers, as in 20,30.5,40") from None
 
@@ -176,10 +178,9 @@ def _start(
     ):
         space = open_space(for_space, server).at(sizes) if for_space else None
         table = for_archs(open_table(name, server), space)
-    elif server and device:
+    elif device:
         space = open_space(name, server).at(sizes)
-        with open_server(server) as client:
-            table = client.cost(device, space, settings or None).on(space)
+        table = device_table(server, device, space, settings or None).on(space)
     else:
         return open_space(name, server), None
     return table.space, table
@@ -199,10 +200,8 @@ def _measuring(
     server = server if device else None
     settings = settings_like(table.target if table else None, settings, bool(server))
     with open_device(server, device, settings) as (client, on):
-        if server and device not in (names := [each["name"] for each in client.devices()]):
-            raise MeasurementError(
-                f"unknown device {excerpt(device)}; there are {', '.join(names)}"
-            )
+        if server:
+            _require_offered(client.devices(), str(device), settings)
 
         def measure(archs: list[str], visits: int = 9) -> list[dict[str, Any]]:
             with out.job_progress("Measuring") as show:
@@ -211,6 +210,18 @@ def _measuring(
                 )
 
         yield measure
+
+
+def _require_offered(devices: list[dict[str, Any]], name: str, settings: dict[str, Any]) -> None:
+    found = next((each for each in devices if each["name"] == name), None)
+    if found is None:
+        names = listing(each["name"] for each in devices)
+        raise MeasurementError(f"unknown device {excerpt(name)}; there are {names}")
+    offered = [found["target"], *found["other_targets"].values()]
+    if not any(all(target[key] == settings[key] for key in settings) for target in offered):
+        raise MeasurementError(
+            f"the table is for {settings}, and {name} runs {out.describe_target(found['target'])}"
+        )
 
 
 def _answer(

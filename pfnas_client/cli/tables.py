@@ -8,7 +8,7 @@ import typer
 from latency_tables.errors import InputError
 from pfnas_client.cli import options as o
 from pfnas_client.cli import output as out
-from pfnas_client.cli.connecting import for_archs, open_space, open_table
+from pfnas_client.cli.connecting import device_table, for_archs, open_space, open_table
 
 
 def predict(
@@ -25,12 +25,16 @@ def predict(
     per_op: o.PerOp = False,
     as_json: o.AsJson = False,
     server: o.Server = None,
+    device: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Use its table: TABLE is then a space, or ops."),
+    ] = None,
 ) -> None:
     """Price archs or model files, with a 95% interval. Exits with 1 if a model has no price."""
     from latency_tables import Table
     from latency_tables.models.graph import read_shapes
 
-    loaded = open_table(table, server)
+    loaded = device_table(server, device, table) if device else open_table(table, server)
     if models := o.read_models(archs or [], file, shape):
         if isinstance(kernels := loaded, Table):
             raise InputError(

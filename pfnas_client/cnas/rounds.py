@@ -20,7 +20,7 @@ from pfnas_client.cnas import proposals
 from pfnas_client.cnas.evaluation import Evaluation, evaluator
 from pfnas_client.cnas.limits import Limits
 from pfnas_client.cnas.surrogates import best_surrogate
-from pfnas_client.search.accuracy import Source, SourceOptions
+from pfnas_client.search.accuracy import Source, SourceOptions, fingerprint
 from pfnas_client.search.features import one_hot
 
 METHODS = ("feasible", "paper")
@@ -84,7 +84,7 @@ def search(
         raise InputError(f"give 1 to {MAX_EVALUATIONS:,} evaluations, not {evaluations}")
     space, options, outcome = limits.space, options or SourceOptions(), Outcome(limits)
     figures = [(each.name, str(each.limit), each.weight) for each in limits.figures]
-    source = getattr(accuracy, "__qualname__", str(accuracy))
+    source = fingerprint(accuracy)
     key = digest([space.key, space.resolutions, figures, source, options[:3], method, seed])
     pending = _resume(outcome, checkpoint, key)
 
@@ -138,7 +138,8 @@ def _resume(outcome: Outcome, checkpoint: Path | None, key: str) -> list[str]:
         raise InputError(f"{checkpoint} is not a search's checkpoint") from None
     if not is_ours:
         raise InputError(
-            f"{checkpoint} is of a search with other settings; repeat those, or choose another -o"
+            f"{checkpoint} is of a search with other settings, or from before its accuracy source "
+            "was edited; go back to those, or choose another -o"
         )
     return list(state["pending"])
 

@@ -1,6 +1,7 @@
 """PFNAS from start to end, and the searches it is compared with."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from decimal import ROUND_CEILING, Context
 from functools import partial
 
@@ -58,9 +59,11 @@ def search(
     source = accuracy if isinstance(accuracy, Accuracy) else open_accuracy(accuracy, space)
     rng = np.random.default_rng(seed)
 
-    # NumPy's threads would spin between its small products, on the cores that torch needs.
-    with torch.random.fork_rng(devices=[]), threadpool_limits(1, "blas"):
+    # The products are small, and threads that wait for one another stall on a busy machine.
+    with torch.random.fork_rng(devices=[]), threadpool_limits(1, "blas"), _threads(1) as usual:
         torch.manual_seed(seed)
+        if not source.cheap:  # it may well train a net
+            source = Accuracy(space, _threads(usual)(source), cheap=False)
         if triplets is None:
             triplets = _gathered(cost, source, samples, rng, progress)
         triplets = triplets.take(np.isin(triplets.nets[:, -1], space.resolutions))
@@ -84,6 +87,16 @@ def search(
             progress(0.85, "evolving the best nets")
             frontier.known = _refined(known, cost, source, wanted, max(4, steps // 6), rng)
     return frontier
+
+
+@contextmanager
+def _threads(count: int) -> Iterator[int]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield before
+    finally:
+        torch.set_num_threads(before)
 
 
 def check_settings(

@@ -1,8 +1,11 @@
 """Where a search gets a net's accuracy from."""
 
+import hashlib
+import inspect
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -69,11 +72,27 @@ def open_accuracy(source: Source, space: Space, options: SourceOptions | None = 
         return Accuracy(
             space, OfaPredictor(space, Path(rest).expanduser() if rest else None), cheap=True
         )
-    if re.fullmatch(r"[\w.]+:\w+", str(source)) and not Path(source).exists():
+    if _is_function(source):
         return open_accuracy(_imported(name, rest), space)
     if not Path(source).exists():
         raise InputError(f"the accuracy source {excerpt(str(source))} is no file; give {SOURCES}")
     return from_records(read_records(Path(source), space), space, options.column)
+
+
+def _is_function(source: str | Path) -> bool:
+    return bool(re.fullmatch(r"[\w.]+:\w+", str(source))) and not Path(source).exists()
+
+
+def fingerprint(source: Source) -> str:
+    """It changes when the user's function or file does."""
+    name, _, rest = str(source).partition(":")
+    if not callable(source) and Path(source).is_file():
+        return hashlib.sha256(Path(source).read_bytes()).hexdigest()
+    if not callable(source) and _is_function(source) and name not in ("train", "supernet", "ofa"):
+        source = _imported(name, rest)
+    with suppress(OSError, TypeError):  # it has no source text
+        return inspect.getsource(source)  # type: ignore[arg-type]
+    return str(getattr(source, "__qualname__", source))
 
 
 def from_records(records: Records, space: Space, column: str | None) -> Accuracy:
@@ -105,7 +124,7 @@ def accuracy_column(records: Records, column: str | None) -> Floats:
 def _imported(module: str, name: str) -> Callable[[dict[str, Any]], float]:
     sys.path.append(str(Path.cwd()))
     try:
-        function = getattr(import_module(module), name)
+        function = getattr(import_module(module.removesuffix(".py")), name)
     except (ImportError, AttributeError, SyntaxError) as error:
         raise InputError(f"cannot load the accuracy function {module}:{name}: {error}") from None
     if not callable(function):

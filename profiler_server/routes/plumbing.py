@@ -77,6 +77,8 @@ async def _from_form(request: Request) -> Request:
     fields: dict[str, Any] = {}
     async with request.form(max_files=1, max_fields=32) as form:
         for name, value in form.items():
+            if name == "model" and isinstance(value, str) and len(value) != 64:
+                raise InputError("model: send the file itself (for curl, model=@FILE), or its id")
             if isinstance(value, str):
                 fields[name] = value
                 with suppress(ValueError):

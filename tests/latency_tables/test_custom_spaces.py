@@ -97,7 +97,8 @@ def test_a_space_of_a_dozen_nets_keeps_some_to_fit_to():
         (["choices", "r"], [1, 2], "cannot be named"),
         (["layers", 0, "block"], "seperable", "layer layer1: unknown block 'seperable'; there are"),
         (["layers", 0, "kernal"], 3, "it takes out, kernel, stride"),
-        (["layers", 0, "out"], {"choice": "wide"}, r"takes wide\[0\], which is no choice"),
+        (["layers", 0, "out"], {"choice": "wide"}, "layer1: wide is no choice; there are width"),
+        (["layers", 1, "strides"], 2, r"no step uses \$strides"),
         (["layers", 0, "out"], {"choice": "width", "values": [1]}, "2 options, and 1 values"),
         (["layers", 0, "out"], {"options": [1]}, "write out as"),
         (["layers", 0, "kernel"], 0, "0 is no size"),
@@ -173,3 +174,9 @@ def test_a_python_file_that_fails_names_its_line(tmp_path):
     (tmp_path / "mine.py").write_text("print('hello')\nSPACE = undefined\n")
     with pytest.raises(InputError, match="mine.py: line 2: NameError"):
         get_space(tmp_path / "mine.py")
+
+
+def test_a_key_that_is_given_twice_is_refused(tmp_path):
+    (tmp_path / "s.yaml").write_text("choices:\n  k: [3, 9]\n  k: [5, 7]\n")
+    with pytest.raises(InputError, match="line 3: k is given twice"):
+        get_space(tmp_path / "s.yaml")

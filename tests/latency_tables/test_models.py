@@ -51,7 +51,7 @@ def test_a_network_reads_the_same_with_and_without_its_weights(model_format, pre
 @pytest.mark.parametrize(
     ("given", "problem"),
     [
-        ({}, "ids is NxT; give its size, as in --shape ids=1x128"),
+        ({}, "ids is NxT; give its size with --shape or `shapes`, as in ids=1x128"),
         ({"id": [1, 8]}, "no input 'id'; it has ids, mask"),
         ({"ids": [8]}, "ids is NxT, so it cannot be 8"),
         ({"ids": [1, 8], "mask": [1, 9]}, "mask is NxT, so it cannot be 1x9"),
@@ -147,4 +147,18 @@ def test_an_op_that_onnx_knows_only_as_a_function_gets_its_shape():
         y = Where(late, x, x)
     }"""
     graph = read_model(models.from_text(body, 14).SerializeToString(), {"x": [2, 5]})
+    assert shapes_by_node(graph) == {"node_y": (2, 5)}
+
+
+def test_a_slice_by_a_worked_out_length_is_followed_at_an_old_opset():
+    body = """(float[N,T] x) => (float[N,T] y) {
+        size = Shape(x)
+        last = Constant<value = int64 {1}>()
+        zero = Constant<value = int64[1] {0}>()
+        length = Gather(size, last)
+        end = Unsqueeze<axes = [0]>(length)
+        places = Slice(table, zero, end)
+        y = Add(x, places)
+    }"""
+    graph = read_model(models.from_text(body, 11, table=(9,)).SerializeToString(), {"x": [2, 5]})
     assert shapes_by_node(graph) == {"node_y": (2, 5)}
