@@ -214,7 +214,7 @@ def routes(ops: str, http: httpx.Client) -> Iterator[Case]:
 
     def sent(n: int) -> dict:
         ask("PUT /tables", content=Path(ops).read_bytes())()
-        return {"model": ask("PUT /models", content=Path(model(n)).read_bytes())().json()["id"]}
+        return {"model": ask("PUT /models", content=Path(model(n)).open("rb"))().json()["id"]}
 
     for path in (
         "/",
@@ -251,7 +251,7 @@ def routes(ops: str, http: httpx.Client) -> Iterator[Case]:
         ARCHS,
         lambda n: ask("POST /latency", json={"table": stored(), "archs": texts(n)}),
     )
-    yield "PUT /models", MODELS, lambda n: ask("PUT /models", content=Path(model(n)).read_bytes())
+    yield "PUT /models", MODELS, lambda n: ask("PUT /models", content=Path(model(n)).open("rb"))
     yield (
         "POST /latency, a model",
         MODELS,

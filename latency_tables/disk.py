@@ -1,10 +1,13 @@
 """Reading users' files within a limit, and writing files whole or not at all."""
 
+import mmap
 import os
 import secrets
 from pathlib import Path
 
 from latency_tables.errors import InputError
+
+Content = bytes | mmap.mmap
 
 
 def read_start(path: Path, count: int) -> bytes:
@@ -21,6 +24,14 @@ def read_bytes(path: Path, limit: int) -> bytes:
     if max(size, len(content)) > limit:
         raise InputError(f"{path} is over the limit of {limit // 2**20} MB")
     return content
+
+
+def mapped(path: Path, limit: int) -> Content:
+    """As `read_bytes`, but only the parts that are looked at are read."""
+    if not (read_start(path, 1) if path.is_file() else None) or path.stat().st_size > limit:
+        return read_bytes(path, limit)
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def read_text(path: Path, limit: int) -> str:

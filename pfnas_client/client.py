@@ -101,7 +101,9 @@ class Client:
             try:
                 self._call("PUT", "/models", pieces)
             except InputError as error:
-                raise InputError(error if model is content else f"{model!s}: {error}") from None
+                raise InputError(
+                    error if isinstance(model, bytes) else f"{model!s}: {error}"
+                ) from None
         return model_id
 
     def delete_model(self, model_id: str) -> None:

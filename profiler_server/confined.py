@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from latency_tables.disk import mapped
 from latency_tables.errors import BusyError, InputError, LatlabError
 from latency_tables.memory import memory_limit
 
@@ -44,15 +45,18 @@ def run(task: str, file: Path, **arguments: Any) -> Any:
 
 
 def _inputs(file: Path) -> Any:
-    from latency_tables.models.files import checked_inputs
+    from latency_tables.models.files import MAX_MODEL_BYTES, checked_inputs
 
-    return checked_inputs(file.read_bytes())
+    return checked_inputs(mapped(file, MAX_MODEL_BYTES))
 
 
 def _graph(file: Path, shapes: dict[str, list[int]], batch: int) -> Any:
     from latency_tables.models.files import read_model
 
-    return read_model(file.read_bytes(), shapes, batch).plain()
+    try:
+        return read_model(file, shapes, batch).plain()
+    except InputError as error:
+        raise InputError(str(error).removeprefix(f"{file}: ")) from None
 
 
 def _blocks(file: Path, spec: dict[str, Any]) -> Any:

@@ -68,14 +68,18 @@ class OnnxRuntime(LocalRuntime):
 
         if not self.on_cpu:
             raise MeasurementError(f"{self.backend}'s profile shows launches, not kernels")
-        model = onnx_file.named(onnx_file.parse(self.model(task)))
+        model = onnx_file.parse(content := self.model(task), weights=False)
+        names = [node.name for node in model.graph.node]
+        model = onnx_file.named(model)
+        if [node.name for node in model.graph.node] != names:
+            content = onnx_file.named(onnx_file.parse(content)).SerializeToString()
         running = {node.name for node in onnx_reader.read(model, task.shapes).nodes}
         with tempfile.TemporaryDirectory(prefix="latlab-") as folder:
             options, saved = ort.SessionOptions(), f"{folder}/optimised.onnx"
             options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
             options.optimized_model_filepath = saved
             options.add_session_config_entry(_WEIGHTS_APART, "weights")
-            session = self.session(replace(task, content=model.SerializeToString()), options)
+            session = self.session(replace(task, content=content), options)
             run, every_ms = self._bound(session, task), []
 
             def noted() -> float:

@@ -15,6 +15,7 @@ from latency_tables.lowering.layers import INPUT, Layer, Tensor, Weights, folded
 from latency_tables.network import ops
 from latency_tables.network.graph import Network
 from latency_tables.network.ops import Shape
+from latency_tables.protobuf import field_header
 
 # onnx's own defaults are newer than onnxruntime accepts.
 IR_VERSION, OPSET = 10, 17
@@ -37,9 +38,9 @@ def to_onnx(
         # copies the weights once, where filling in one message copies them four times.
         size = prod(shape) * period.itemsize
         head = _heading(name, period, shape).SerializeToString()
-        head += _header(TensorProto.RAW_DATA_FIELD_NUMBER, size)
+        head += field_header(TensorProto.RAW_DATA_FIELD_NUMBER, size)
         for field in (GraphProto.INITIALIZER_FIELD_NUMBER, ModelProto.GRAPH_FIELD_NUMBER):
-            head = _header(field, len(head) + size) + head
+            head = field_header(field, len(head) + size) + head
         parts += [head, *pieces(period.ravel(), prod(shape))]
     return b"".join(parts)
 
@@ -76,15 +77,6 @@ def _written(
     graph.input.append(helper.make_tensor_value_info(INPUT, edge, (batch, *network.input)))
     graph.output.append(helper.make_tensor_value_info(output, edge, (batch, *network.output)))
     return writer
-
-
-def _header(field: int, size: int) -> bytes:
-    """The bytes that open a length-delimited protobuf field."""
-    header = bytearray([field << 3 | 2])
-    while size > 127:
-        header.append(size & 127 | 128)
-        size >>= 7
-    return bytes([*header, size])
 
 
 class _Writer:

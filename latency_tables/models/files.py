@@ -3,7 +3,7 @@
 from os import PathLike
 from pathlib import Path
 
-from latency_tables.disk import read_bytes
+from latency_tables.disk import Content, mapped
 from latency_tables.errors import InputError
 from latency_tables.extras import require
 from latency_tables.models.graph import Declared, ModelGraph, Shapes
@@ -19,17 +19,16 @@ def is_model_path(text: str) -> bool:
     return text.lower().endswith(SUFFIXES)
 
 
-def format_of(content: bytes) -> str:
+def format_of(content: Content) -> str:
     return "tflite" if content[4:8] == b"TFL3" else "onnx"
 
 
-def whole_model(source: ModelSource) -> bytes:
+def whole_model(source: ModelSource) -> Content:
     """As one file: ONNX's external data is packed in."""
     if isinstance(source, bytes):
         return source
-    content = read_bytes(path := Path(source), MAX_MODEL_BYTES)
-    # Every reference to another file has this key, and most models are spared the parsing.
-    if format_of(content) == "tflite" or b"location" not in content:
+    content = mapped(path := Path(source), MAX_MODEL_BYTES)
+    if format_of(content) == "tflite":
         return content
     from latency_tables.models import onnx_file
 
@@ -39,12 +38,12 @@ def whole_model(source: ModelSource) -> bytes:
         raise InputError(f"{path}: {error}") from None
 
 
-def checked_inputs(content: bytes) -> tuple[str, Declared]:
+def checked_inputs(content: Content) -> tuple[str, Declared]:
     """The format and the inputs of a file, which must be a model, whole and in one piece."""
     if format_of(content) == "onnx":
         from latency_tables.models import onnx_file, onnx_reader
 
-        onnx_file.require_whole(model := onnx_file.parse(content))
+        onnx_file.require_whole(model := onnx_file.parse(content, weights=False))
         return "onnx", onnx_reader.declared_inputs(model)
     require("tflite", "reading a TFLite model")
     from latency_tables.models import tflite_reader
@@ -55,12 +54,12 @@ def checked_inputs(content: bytes) -> tuple[str, Declared]:
 
 def read_model(source: ModelSource, shapes: Shapes | None = None, batch: int = 1) -> ModelGraph:
     """`shapes` settle open dimensions, by input name. An open first one is otherwise `batch`."""
-    content = source if isinstance(source, bytes) else read_bytes(Path(source), MAX_MODEL_BYTES)
+    content = source if isinstance(source, bytes) else mapped(Path(source), MAX_MODEL_BYTES)
     try:
         if format_of(content) == "onnx":
             from latency_tables.models import onnx_file, onnx_reader
 
-            return onnx_reader.read(onnx_file.parse(content), shapes or {}, batch)
+            return onnx_reader.read(onnx_file.parse(content, weights=False), shapes or {}, batch)
         require("tflite", "reading a TFLite model")
         from latency_tables.models import tflite_reader
 

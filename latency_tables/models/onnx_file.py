@@ -8,18 +8,25 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 from onnx import inliner
 
+from latency_tables.disk import Content
 from latency_tables.errors import InputError, excerpt
 from latency_tables.models.graph import MAX_NODES
+from latency_tables.protobuf import without_large
+
+_GRAPH, _INITIALIZER = onnx.ModelProto.GRAPH_FIELD_NUMBER, onnx.GraphProto.INITIALIZER_FIELD_NUMBER
 
 
-def parse(content: bytes) -> onnx.ModelProto:
+def parse(content: Content, weights: bool = True) -> onnx.ModelProto:
+    """Without `weights`, large tensors keep only their shapes, and their bytes are never read."""
     try:
-        model = onnx.ModelProto.FromString(content)
-    except DecodeError:
+        path = _GRAPH, _INITIALIZER, onnx.TensorProto.RAW_DATA_FIELD_NUMBER
+        whole: Any = memoryview(content)
+        model = onnx.ModelProto.FromString(whole if weights else without_large(whole, path))
+    except (DecodeError, IndexError):
         # Every writer puts the IR version first.
         raise InputError(
             "it is an ONNX file that is cut short or damaged"
-            if content.startswith(b"\x08")
+            if content[:1] == b"\x08"
             else "it is neither an ONNX nor a TFLite model"
         ) from None
     if not (model.ir_version and model.graph.output):
@@ -51,11 +58,12 @@ def require_whole(model: onnx.ModelProto) -> None:
         )
 
 
-def packed(content: bytes, folder: Path, limit: int) -> bytes:
+def packed(content: Content, folder: Path, limit: int) -> Content:
     """With its external data, which onnx reads only from within `folder`, put inside."""
+    if not any(outside_tensors(parse(content, weights=False))):
+        return content
     model, room = parse(content), limit - len(content)
-    outside = list(outside_tensors(model))
-    for tensor in outside:
+    for tensor in list(outside_tensors(model)):
         try:
             onnx.external_data_helper.load_external_data_for_tensor(tensor, str(folder))
         except (OSError, ValueError, onnx.checker.ValidationError) as error:
@@ -64,7 +72,7 @@ def packed(content: bytes, folder: Path, limit: int) -> bytes:
         tensor.ClearField("data_location")
         if (room := room - len(tensor.raw_data)) < 0:
             raise InputError(f"with its external data it is over the limit of {limit >> 20} MB")
-    return model.SerializeToString() if outside else content
+    return model.SerializeToString()
 
 
 def named(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ai_edge_litert import schema_py_generated as schema
 
+from latency_tables.disk import Content
 from latency_tables.errors import InputError
 from latency_tables.lowering.tflite_file import packed
 from latency_tables.models.graph import (
@@ -33,7 +34,7 @@ _DAMAGE = (struct.error, ValueError, IndexError, TypeError, KeyError, OverflowEr
 _DAMAGED = "it is a TFLite file that is cut short or damaged"
 
 
-def parse(content: bytes) -> Any:
+def parse(content: Content) -> Any:
     """A `ModelT`, whose buffers are views of `content`."""
     try:
         model = schema.ModelT.InitFromPackedBuf(content)
@@ -76,7 +77,7 @@ def declared_inputs(model: Any) -> Declared:
     }
 
 
-def resize(model: Any, content: bytes, given: Shapes, batch: int = 1) -> None:
+def resize(model: Any, content: Content, given: Shapes, batch: int = 1) -> None:
     """Gives every tensor the shape that it has with these inputs."""
     tensors, inputs = model.subgraphs[0].tensors, _input_names(model)
     shapes = settle_shapes(declared := declared_inputs(model), given, batch)
@@ -86,7 +87,9 @@ def resize(model: Any, content: bytes, given: Shapes, batch: int = 1) -> None:
 
     plain = api.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     try:
-        interpreter = api.Interpreter(model_content=content, experimental_op_resolver_type=plain)
+        interpreter = api.Interpreter(
+            model_content=bytes(content), experimental_op_resolver_type=plain
+        )
         for name, at in inputs.items():
             interpreter.resize_tensor_input(at, shapes[name])
         interpreter.allocate_tensors()

@@ -86,7 +86,7 @@ def search(
     figures = [(each.name, str(each.limit), each.weight) for each in limits.figures]
     source = fingerprint(accuracy)
     key = digest([space.key, space.resolutions, figures, source, options[:3], method, seed])
-    pending = _resume(outcome, checkpoint, key)
+    pending, saved_at = _resume(outcome, checkpoint, key), -np.inf
 
     with evaluator(accuracy, space, options, ray_address) as evaluate:
         while (left := evaluations - len(outcome.evaluations)) > 0:
@@ -108,7 +108,10 @@ def search(
                     raise MeasurementError(
                         f"the first {done} nets all failed: {evaluation['error']}"
                     )
-                if checkpoint and failed < done:
+                # After each net that took a while; cheap ones would spend their time on this.
+                is_due = time.monotonic() - saved_at > 0.5 or not pending or done == evaluations
+                if checkpoint and failed < done and is_due:
+                    saved_at = time.monotonic()
                     state = {
                         "key": key,
                         "pending": pending,

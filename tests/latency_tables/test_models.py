@@ -11,7 +11,7 @@ from latency_tables import get_space, read_model
 from latency_tables.errors import InputError
 from latency_tables.kernels.random_nets import random_net
 from latency_tables.lowering.files import model_bytes
-from latency_tables.models import tflite_reader
+from latency_tables.models import onnx_file, tflite_reader
 from latency_tables.models.files import checked_inputs, graph_of, whole_model
 from latency_tables.models.graph import read_shapes, settle_shapes
 from tests.support import models
@@ -162,3 +162,15 @@ def test_a_slice_by_a_worked_out_length_is_followed_at_an_old_opset():
     }"""
     graph = read_model(models.from_text(body, 11, table=(9,)).SerializeToString(), {"x": [2, 5]})
     assert shapes_by_node(graph) == {"node_y": (2, 5)}
+
+
+@given(share=st.floats(0.001, 0.9999))
+def test_reading_past_the_weights_changes_nothing_else_and_notices_a_cut(share):
+    model = onnx.load_from_string(FILES["onnx"])
+    content = model.SerializeToString()
+    for tensor in model.graph.initializer:
+        if len(tensor.raw_data) > 2**16:
+            tensor.ClearField("raw_data")
+    assert onnx_file.parse(content, weights=False) == model and model.ByteSize() < len(content)
+    with pytest.raises(InputError, match="cut short"):
+        checked_inputs(content[: int(share * len(content))])
