@@ -97,6 +97,11 @@ def images(count: int) -> str:
     return f"i{count}"
 
 
+def pieces(path: str) -> Iterator[bytes]:
+    with Path(path).open("rb") as file:
+        yield from iter(lambda: file.read(2**20), b"")
+
+
 def commands(ops: str) -> Iterator[Case]:
     def case(name: str, sizes: tuple | None, words: Callable[[int], str]) -> Case:
         return f"latlab {name}", sizes, lambda n: words(n).split()
@@ -194,8 +199,8 @@ def calls(ops: str, url: str) -> Iterator[Case]:
     yield "Client.latency", ARCHS, lambda n: lambda a=texts(n): client.latency(a, "d5")
     yield (
         "pfnas.search",
-        ("steps", 10, 9000),
-        lambda n: lambda s=measured(300): pfnas.search(cpu, s, steps=n),
+        ("budgets", 1, 50),
+        lambda n: lambda s=measured(300): pfnas.search(cpu, s, np.linspace(20, 25, n)),
     )
     yield (
         "cnas.search",
@@ -214,7 +219,7 @@ def routes(ops: str, http: httpx.Client) -> Iterator[Case]:
 
     def sent(n: int) -> dict:
         ask("PUT /tables", content=Path(ops).read_bytes())()
-        return {"model": ask("PUT /models", content=Path(model(n)).open("rb"))().json()["id"]}
+        return {"model": ask("PUT /models", content=pieces(model(n)))().json()["id"]}
 
     for path in (
         "/",
@@ -251,7 +256,7 @@ def routes(ops: str, http: httpx.Client) -> Iterator[Case]:
         ARCHS,
         lambda n: ask("POST /latency", json={"table": stored(), "archs": texts(n)}),
     )
-    yield "PUT /models", MODELS, lambda n: ask("PUT /models", content=Path(model(n)).open("rb"))
+    yield "PUT /models", MODELS, lambda n: ask("PUT /models", content=pieces(model(n)))
     yield (
         "POST /latency, a model",
         MODELS,

@@ -173,17 +173,22 @@ def _from_lines(text: str, space: Space) -> list[Row]:
                 return _table(lines, at, separator, names)
             if len(cells) > 1 and "arch" in map(_name, cells):
                 return _table(lines, at + 1, separator, cells)
-        if resembles_arch(lines[at].strip().strip('"')) and not _COMMENT.match(lines[at]):
+        if resembles_arch(_rejoined(lines[at])) and not _COMMENT.match(lines[at]):
             return list(_one_a_line(lines, at))
         above = at
     return []
 
 
+def _rejoined(line: str) -> str:
+    """A spreadsheet keeps an arch in one quoted cell, or splits it at its commas."""
+    line = line.strip(" \t\n,;")
+    line = line.strip('"').replace('""', '"') if line.startswith('"') else line
+    return line if line.startswith("{") else re.sub(r'"?[,;\t]"?', ",", line)
+
+
 def _one_a_line(lines: list[str], start: int) -> Iterator[Row]:
     for number, line in enumerate(lines[start:], start + 1):
-        line = line.strip(" \t\n,;")
-        if line.startswith('"'):  # a spreadsheet's single column
-            line = line.strip('"').replace('""', '"')
+        line = _rejoined(line)
         try:
             if line and not _COMMENT.match(line):
                 yield f"line {number}", _fields(read_literal(line) if line[0] == "{" else line)

@@ -48,12 +48,13 @@ class _Step(BaseModel):
 class _Description(BaseModel):
     model_config = ConfigDict(extra="forbid")
     name: str = Field(pattern=SPACE_NAME)
-    description: str = Field("", max_length=500)
+    description: str | None = Field(None, max_length=500)
     channels: Size | None = None
     input: list[Size | Literal["r"]] | None = Field(None, min_length=1, max_length=4)
     resolutions: list[int] | None = None
     standard_resolution: int | None = None
     choices: dict[Word, _Choice] = Field(min_length=1)
+    order: list[Word] | None = None
     blocks: dict[Word, Annotated[list[_Step], Field(min_length=1, max_length=256)]] = {}
     exports: dict[Word, Annotated[list[_Step], Field(min_length=1, max_length=1)]] = {}
     layers: list[_Layer] = Field(min_length=1)
@@ -138,7 +139,7 @@ def _spec(given: dict[str, Any]) -> dict[str, Any]:
         problem = f"unknown key{known}" if first["type"] == "extra_forbidden" else first["msg"]
         raise InputError(f"{' > '.join(map(str, parts))}: {problem}") from None
 
-    spec.setdefault("description", "")
+    spec["description"] = spec.get("description") or ""
     if spec.get("input") and spec.get("channels"):
         raise InputError("give either channels, for square images, or input")
     if not spec.get("input"):

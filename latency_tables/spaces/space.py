@@ -78,7 +78,14 @@ class Arch:
 class Space:
     def __init__(self, spec: dict[str, Any]) -> None:
         check_size(spec)
-        self.spec = spec
+        # Archs are spelled in this order, so it must outlive a tool that sorts a file's keys.
+        order = spec.get("order") or list(spec["choices"])
+        if sorted(order) != sorted(spec["choices"]):
+            raise InputError("`order` must list each of the choices once")
+        self.spec = spec = spec | {
+            "order": order,
+            "choices": {n: spec["choices"][n] for n in order},
+        }
         self.name: str = spec["name"]
         self.resolutions: tuple[int, ...] = tuple(map(read_resolution, spec["resolutions"]))
         variables = read_variables(spec)
@@ -98,7 +105,7 @@ class Space:
     @cached_property
     def key(self) -> str:
         """A hash of the networks the space can make. Default resolutions play no part."""
-        parts = ("channels", "choices", "layers", "input", "blocks", "exports")
+        parts = ("channels", "choices", "order", "layers", "input", "blocks", "exports")
         return digest([self.spec[part] for part in parts if part in self.spec])
 
     def input_shape(self, resolution: int) -> Shape:

@@ -109,3 +109,12 @@ def test_a_bad_file_is_refused_with_its_line(read, text, message):
 def test_arbitrary_text_is_refused_cleanly(read, text):
     with pytest.raises(InputError):
         read(text)
+
+
+@pytest.mark.parametrize("separator", [";", "\t", '","'])
+def test_a_list_that_a_spreadsheet_split_at_its_commas_is_joined_again(space, tmp_path, separator):
+    archs = list(map(str, space.sample(3, seed=0)))
+    edge = separator[0] if len(separator) > 1 else ""
+    lines = (edge + arch.replace(",", separator) + edge for arch in archs)
+    (tmp_path / "a.csv").write_text("\n".join(lines))
+    assert space.texts(read_records(tmp_path / "a.csv", space).nets) == archs

@@ -129,3 +129,10 @@ def test_the_cost_matrix_marks_layers_that_may_be_left_out(table):
     assert matrix.ms[:4, matrix.choices.index({})].tolist() == [np.inf, np.inf, 0, 0]
     with pytest.raises(InputError, match="depends on other layers"):
         cost_matrix(exact_table(get_space("ofa-resnet50").at([224])))
+
+
+def test_a_file_whose_keys_were_sorted_gives_the_same_numbers(table):
+    archs = table.space.sample(5, seed=0)
+    resorted = parse_table(json.dumps(table.document, sort_keys=True))
+    for spell in (str, lambda arch: arch.to_dict()):
+        assert list(map(resorted, map(spell, archs))) == list(map(table, archs))
