@@ -1,12 +1,10 @@
-"""Lowering, lookups, fitting and start-up, each beside its peer where there is one.
+"""Lowering and lookups, each beside its peer where there is one.
 
 python -m benchmarks.speed
 """
 
 import io
 import itertools
-import json
-import subprocess
 import tempfile
 import warnings
 from pathlib import Path
@@ -14,13 +12,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.common import LATLAB, seconds, show
+from benchmarks.common import seconds, show
 from device_agents.runtimes import open_runtime
 from device_agents.runtimes.base import Task
 from device_agents.runtimes.onnx_runtime import ort
 from device_agents.settings import Settings
-from latency_tables import get_space, save_table
-from latency_tables.fitting.from_measurements import fit_table
+from latency_tables import get_space
 from latency_tables.formats import export_files
 from tests.support import ofa_package, simulated
 
@@ -62,7 +59,6 @@ def loading() -> None:
 
 def lookups(folder: Path) -> None:
     table = simulated.build(SPACE, 10)
-    save_table(table, folder / "table.json")
     for name, content in export_files(table, "ofa").items():
         (folder / name).write_bytes(content)
     reader = ofa_package.tutorial_reader(folder, SPACE.resolutions)
@@ -97,40 +93,6 @@ def lookups(folder: Path) -> None:
                 ),
             }
             for name, given in (("encoded", encoded), ("dicts", dicts), ("text", texts))
-        ]
-    )
-
-    noise = np.exp(np.random.default_rng(0).normal(0, 0.02, len(texts)))
-    nets = SPACE.encode(archs)
-    ms = table.predict_many(nets) * noise
-    show(
-        [
-            {
-                "rows fitted": count,
-                "s": seconds(lambda n=count: fit_table(SPACE, nets[:n], ms[:n]), 1),
-            }
-            for count in (10, 1000, 10_000, 100_000)
-        ]
-    )
-
-    rows = [{"arch": text, "ms": value} for text, value in zip(texts, ms.tolist(), strict=True)]
-    (folder / "few.json").write_text(json.dumps(rows[:10_000]))
-    (folder / "many.json").write_text(json.dumps(rows))
-    commands = {
-        "--help": ["--help"],
-        "predict, one arch": ["predict", "table.json", texts[0]],
-        "predict, 100,000 archs": ["predict", "table.json", "--file", "many.json", "--json"],
-        "count, 100,000 archs": ["count", SPACE.name, "--file", "many.json", "--json"],
-        "fit, 10,000 rows": ["fit", SPACE.name, "few.json", "--column", "ms", "-o", "fit.json"],
-    }
-
-    def run(words: list[str]) -> None:
-        subprocess.run([*LATLAB, *words], cwd=folder, check=True, capture_output=True)
-
-    show(
-        [
-            {"command": name, "s": seconds(lambda w=words: run(w), 3)}
-            for name, words in commands.items()
         ]
     )
 

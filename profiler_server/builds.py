@@ -119,7 +119,7 @@ def _next_kernel_step(
     planner: Cover | KernelPlanner = KernelPlanner(target, request["seconds"], request["seed"])
     if base:
         models = [(upload, ModelGraph.from_plain(graph)) for upload, graph in request["cover"]]
-        planner = Cover(cast("KernelTable", parse_table(base)), models)
+        planner = Cover(cast("KernelTable", parse_table(base)), target, models)
     timings = [Timing(*row) for row in rows]
     return _step(lambda: planner.next_round(timings), lambda: planner.table(timings, profiles))
 

@@ -1,17 +1,20 @@
 """What a new build can borrow from the timings that its target already has."""
 
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
 from latency_tables.errors import InputError
+from latency_tables.kernels import OPS
 from latency_tables.spaces.layout import Layout
 from latency_tables.spaces.space import Space
 from profiler_server import queue
 from profiler_server.spaces import Spaces
 from profiler_server.storage.schema import jobs, latencies
 
+_LONE = ("lone", "earlier")
 _NETS = 600
 _BUILDS = 10  # the latest, among which a related space is looked for
 _RELATED = 0.3  # of the blocks in common
@@ -28,38 +31,36 @@ def borrow(
     db: sa.Connection, spaces: Spaces, target_id: str, layout: Layout, fresh: bool
 ) -> Earlier:
     """A space that has grown takes over its last build. Building one again measures it again."""
+    if fresh:
+        return Earlier([], set())
     space, keys = layout.space, set(layout.keys)
-    nets = [] if fresh else _benchmarked(db, target_id, space)
-    built = sa.select(jobs.c.id, jobs.c.space, jobs.c.space_id, jobs.c.request).where(
-        jobs.c.target_id == target_id, jobs.c.kind == "table", jobs.c.status == "done"
-    )
-    best: tuple[set[str], list[Borrowed], Any] = set(), [], None
-    for job in (
-        [] if fresh else db.execute(built.order_by(jobs.c.created_at.desc()).limit(_BUILDS)).all()
-    ):
-        if "resolutions" not in job.request:  # a kernel table
-            continue
-        own = [
-            (o.role, o.label, o.latency_ms, o.measured_at)
-            for o in queue.outcomes(db, job.id)
-            if o.latency_ms and not o.crowded
-        ]
-        timings: list[Borrowed] = [*job.request.get("borrowed", ()), *own]
-        shared = keys & {label for role, label, *_ in timings if role in ("lone", "earlier")}
-        if len(shared) > len(best[0]):
-            best = shared, timings, job
-    shared, timings, job = best
-    if not _RELATED * len(keys) <= len(shared) < len(keys):
+    nets = _benchmarked(db, target_id, space)
+    builds = [(keys & _blocks(timings), timings, job) for timings, job in _builds(db, target_id)]
+    shared, timings, job = max(builds, key=lambda build: len(build[0]), default=(set(), [], None))
+    if job is None or not _RELATED * len(keys) <= len(shared) < len(keys):
         return Earlier(nets, set())
     old = spaces.of_job(job.space, job.space_id)
-    whole = [t for t in timings if t[0] not in ("lone", "earlier")][-_NETS:]
-    nets += [
-        ("reused", text, ms, at)
-        for _, label, ms, at in whole
-        if (text := _spelled(space, label, old.parse(label).id))
-    ]
+    for _, label, ms, at in [timing for timing in timings if timing[0] not in _LONE][-_NETS:]:
+        with suppress(InputError):  # a built-in space may have changed since
+            if text := _spelled(space, label, old.parse(label).id):
+                nets.append(("reused", text, ms, at))
     lone = [("earlier", label, ms, at) for _, label, ms, at in timings if label in shared]
     return Earlier(lone + nets[:_NETS], shared)
+
+
+def _blocks(timings: list[Borrowed]) -> set[str]:
+    return {label for role, label, _, _ in timings if role in _LONE}
+
+
+def _builds(db: sa.Connection, target_id: str) -> Iterator[tuple[list[Borrowed], queue.Job]]:
+    """The latest first, each with what it measured and what it borrowed."""
+    c = jobs.c
+    query = sa.select(c.id, c.space, c.space_id, c.request).order_by(c.created_at.desc())
+    query = query.where(c.target_id == target_id, c.kind == "table", c.status == "done")
+    for job in db.execute(query.where(c.space != OPS).limit(_BUILDS)).all():
+        good = (o for o in queue.outcomes(db, job.id) if o.latency_ms and not o.crowded)
+        own = [(o.role, o.label, o.latency_ms, o.measured_at) for o in good]
+        yield [*job.request.get("borrowed", ()), *own], job
 
 
 def _benchmarked(db: sa.Connection, target_id: str, space: Space) -> list[Borrowed]:

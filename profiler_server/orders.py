@@ -79,9 +79,8 @@ def _of_kernels(lab: Lab, body: BuildRequest, target: devices.Known) -> Order:
     base = _base(lab, body, target) if body.cover else None
     cover, missing = [], []
     for wanted in body.cover:
-        upload = uploads.for_agent(lab.uploads.find(wanted.model), wanted.shapes, target.settings)[
-            0
-        ]
+        model = lab.uploads.find(wanted.model)
+        upload, _ = uploads.for_agent(model, wanted.shapes, target.settings)
         graph = lab.uploads.graph(wanted.model, wanted.shapes, target.settings["batch"])
         cover.append([upload, graph.plain()])
         missing += base.missing(graph) if base else []

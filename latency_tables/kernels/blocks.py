@@ -21,7 +21,6 @@ _SAMPLED = 16
 
 def block_table(table: KernelTable, space: Space) -> Table:
     layout, target = lay_out(space, share_rows=False), table.target
-    # How cold a kernel's weights are depends on the whole net, so a typical one stands in.
     how = table.format, target["batch"], target["precision"]
     resolution_of = np.zeros(len(layout.recipes) + 1, int)
     for slot in layout.slots:
@@ -30,14 +29,13 @@ def block_table(table: KernelTable, space: Space) -> Table:
 
     @cache
     def typical(resolution: int) -> Floats:
+        """How cold a kernel's weights are depends on the whole net, so this one stands in."""
         nets = sorted(space.at([resolution]).sample(_SAMPLED, 0), key=lambda net: net.counts.macs)
         middle = table.pricer.kernels(graph_of(nets[_SAMPLED // 2].network(), *how))[1]
         return np.asarray(middle.features[:, REUSE].max(axis=0))
 
     first, last = (set(layout.slots[at].rows.ravel().tolist()) for at in (0, -1))
-    blocked: dict[
-        Shape, bool
-    ] = {}  # whether the blocks before leave that shape in their own layout
+    blocked: dict[Shape, bool] = {}  # the layout in which earlier blocks leave each shape
     parts = []
     for row, recipe in enumerate(layout.recipes):
         network = make_network([recipe])

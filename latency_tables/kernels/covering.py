@@ -25,8 +25,13 @@ _PASSES = 4  # an exception changes the context of the nodes after it
 class Cover:
     """`models` are each an upload, as an agent is told of it, and its graph."""
 
-    def __init__(self, base: KernelTable, models: list[tuple[dict[str, Any], ModelGraph]]) -> None:
-        self._base = base
+    def __init__(
+        self,
+        base: KernelTable,
+        target: dict[str, Any],
+        models: list[tuple[dict[str, Any], ModelGraph]],
+    ) -> None:
+        self._base, self._target = base, target
         self._models = {f"cover-{at}": m for at, m in enumerate(models) if base.missing(m[1])}
 
     def work(self) -> list[Work]:
@@ -70,6 +75,7 @@ class Cover:
             for family, seen in found.items()
         ]
         added = {
+            "target": self._target,  # the same, but perhaps for the device's name
             "exceptions": exceptions,
             "rows": document["rows"] + rows,
             "source": document["source"] | {"extends": self._base.id, "added": list(found)},

@@ -69,7 +69,11 @@ def _of_inputs(graph: ModelGraph, node: Node, states: list[State]) -> Iterator[s
         yield f"after {state.last}, {alone}"
         yield f"after {state.last}, {alone}, {layout}"
         yield f"after {state.last} in {state.kernel}, {alone}, {layout}"
-        yield f"after a bare kernel, {alone}" if state.kernel.endswith(state.last) else "after more"
+        yield (
+            f"after a bare kernel, {alone}"
+            if state.kernel.endswith(state.last)
+            else "after a fused kernel"
+        )
         yield f"in {state.kernel}, {alone}"
         for sibling in (graph.nodes[reader] for reader in readers[:8]):
             if sibling is not node:

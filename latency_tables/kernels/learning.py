@@ -1,5 +1,6 @@
 """Fits the fusion rules, and each family's costs, to profiles of many nets."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -11,7 +12,7 @@ from sklearn.feature_extraction import DictVectorizer
 from sklearn.tree import DecisionTreeClassifier
 
 from latency_tables.kernels.costs import MAX_DEPTH, OFFSET_MS, WORK_REACH, Cost
-from latency_tables.kernels.facts import Fate
+from latency_tables.kernels.facts import JOINS_NEXT, JOINS_PREVIOUS, Fate
 from latency_tables.kernels.features import LIMITED, MACS, TERMS, WEIGHTS, WORK, Described
 from latency_tables.kernels.fusion import Rule
 from latency_tables.kernels.observing import Observed
@@ -29,10 +30,10 @@ def learn_rules(observed: Iterable[Observed]) -> dict[str, Rule]:
     cases: dict[str, Counter[tuple[frozenset[str], Fate]]] = defaultdict(Counter)
     for kind, known, fate in (each for net in observed for each in net.fates):
         cases[kind][known, fate] += 1
-    return {kind: _rule(counts) for kind, counts in sorted(cases.items())}
+    return {kind: _rule(kind, counts) for kind, counts in sorted(cases.items())}
 
 
-def _rule(cases: Counter[tuple[frozenset[str], Fate]]) -> Rule:
+def _rule(kind: str, cases: Counter[tuple[frozenset[str], Fate]]) -> Rule:
     fates = sorted({fate for _, fate in cases})
     columns = DictVectorizer(sparse=False, dtype=np.float32)
     matrix = columns.fit_transform([dict.fromkeys(known, 1) for known, _ in cases])
@@ -41,9 +42,21 @@ def _rule(cases: Counter[tuple[frozenset[str], Fate]]) -> Rule:
     )
     tree = fitted.fit(matrix, [fates.index(fate) for _, fate in cases], list(cases.values())).tree_
 
+    def guarded(fate: Fate) -> Rule:
+        """A node that joins another costs nothing, so it may do so only where that was seen."""
+        side = {JOINS_PREVIOUS: "after", JOINS_NEXT: "before"}.get(fate.kernel)
+        seen = {fact for known, theirs in cases if theirs == fate for fact in known}
+        beside = sorted(fact for fact in seen if re.fullmatch(rf"{side} [\w.]+", fact))
+        found: Rule = list(Fate(kind) if side else fate)
+        for fact in beside:
+            found = [fact, list(fate), found]
+        return found
+
+    leaves = list(map(guarded, fates))
+
     def rule(at: int) -> Rule:
         if tree.children_left[at] < 0:
-            return list(fates[tree.value[at].argmax()])
+            return leaves[tree.value[at].argmax()]  # type: ignore[no-any-return]
         holds, fails = rule(tree.children_right[at]), rule(tree.children_left[at])
         return holds if holds == fails else [columns.feature_names_[tree.feature[at]], holds, fails]
 

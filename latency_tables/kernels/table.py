@@ -3,28 +3,19 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from latency_tables.errors import InputError, NotCoveredError, listing
+from latency_tables.errors import InputError, NotCoveredError
 from latency_tables.kernels import OPS
 from latency_tables.kernels.costs import WORK_REACH, Cost
-from latency_tables.kernels.features import (
-    FEATURES,
-    LIMITED,
-    WORK,
-    Described,
-    describe,
-)
+from latency_tables.kernels.features import FEATURES, LIMITED, WORK, Described, describe
 from latency_tables.kernels.fusion import Kernel, Rules, fuse
 from latency_tables.models.files import ModelSource, is_model_path, read_model
 from latency_tables.models.graph import ModelGraph, Shapes
 from latency_tables.spaces.space import Arch, Space
 from latency_tables.table import Floats, Prediction, Table, heading
-
-if TYPE_CHECKING:
-    from latency_tables.spaces.space import ArchLike
 
 _SPACES_KEPT = 16
 
@@ -123,14 +114,14 @@ class KernelTable:
 
     def read(self, model: ModelSource | ModelGraph, shapes: Shapes | None = None) -> ModelGraph:
         """`shapes` settle open dimensions, by input name."""
-        is_read = isinstance(model, ModelGraph)
-        graph: Any = model if is_read else read_model(model, shapes, self.target["batch"])  # type: ignore[arg-type]
+        batch = self.target["batch"]
+        graph = model if isinstance(model, ModelGraph) else read_model(model, shapes, batch)
         if graph.format != self.format:
             raise InputError(
                 f"this table is of {self.target['runtime']}, which runs {self.format} files, "
                 f"and the model is {graph.format}"
             )
-        return graph  # type: ignore[no-any-return]
+        return graph
 
     def missing(self, model: ModelSource | ModelGraph, shapes: Shapes | None = None) -> list[str]:
         """What --cover would add: kernels with no price, or with more work than any measured."""
@@ -141,9 +132,8 @@ class KernelTable:
         self, model: ModelSource | ModelGraph | Arch, shapes: Shapes | None = None
     ) -> ModelPrediction | Prediction:
         if isinstance(model, Arch):
-            return self.on(model.space.at({*model.space.resolutions, model.resolution})).predict(
-                model
-            )
+            space, size = model.space, model.resolution
+            return self.on(space if size in space.resolutions else space.at([size])).predict(model)
         if isinstance(model, dict) or (isinstance(model, str) and _is_arch(model)):
             raise InputError("an arch needs its space: use table.on(space).predict(arch)")
         return self.predict_model(self.read(model, shapes))
@@ -192,8 +182,8 @@ class KernelTable:
         return self._on[key]
 
 
-def _is_arch(text: "ArchLike") -> bool:
-    return not is_model_path(str(text)) and ("," in str(text) or "@" in str(text))
+def _is_arch(text: str) -> bool:
+    return not is_model_path(text) and ("," in text or "@" in text)
 
 
 def _named(graph: ModelGraph, kernels: list[Kernel], missing: dict[int, str]) -> list[str]:
@@ -202,7 +192,7 @@ def _named(graph: ModelGraph, kernels: list[Kernel], missing: dict[int, str]) ->
     for at in sorted(at for at in missing if is_beyond_cover(missing[at]))[:1] or sorted(missing):
         places[missing[at]].append(graph.nodes[kernels[at].main].name)
     return [
-        f"{why} at {listing(names[:1])}" + f" and {len(names) - 1} more" * (len(names) > 1)
+        f"{why} at {names[0]}" + f" and {len(names) - 1} more" * (len(names) > 1)
         for why, names in places.items()
     ]
 

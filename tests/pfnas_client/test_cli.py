@@ -5,11 +5,15 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing, suppress
+from pathlib import Path
 
 import psutil
 import pytest
 
 from latency_tables import get_space, load_table, save_table
+from pfnas_client import Client
+from profiler_server.lab import Options
+from profiler_server.serving import running
 from tests.support import simulated
 from tests.support.processes import latlab, latlab_json, started, until
 
@@ -142,3 +146,25 @@ def test_help_imports_nothing_heavy():
     code = "import sys, pfnas_client.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"numpy", "httpx", "pydantic", "rich"} & set(loaded)
+
+
+def test_a_servers_table_is_found_by_its_device_and_a_search_notices_an_edited_score(path, table):
+    Path("score.py").write_text("def of(arch):\n    return sum(arch['d'])\n")
+    with running("lab.db", Options()) as url:
+        Client(url).upload(table, "i5")
+        on = [table.space.name, "--server", url, "--device", "i5"]
+        assert latlab_json("predict", *on, ARCH)[0]["latency_ms"] == pytest.approx(table(ARCH))
+        search = [
+            "search",
+            "cnas",
+            *on,
+            "--max-latency",
+            30,
+            "--accuracy",
+            "score.py:of",
+            "-o",
+            "c",
+        ]
+        assert latlab_json(*search, "--evaluations", 4)[0]["high_ms"] <= 30
+        Path("score.py").write_text("def of(arch):\n    return sum(arch['ks'])\n")
+        assert "was edited" in latlab(*search, "--evaluations", 6, status=2).stderr

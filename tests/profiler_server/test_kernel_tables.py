@@ -105,6 +105,12 @@ def test_a_kernel_far_beyond_those_measured_or_of_no_fixed_shape_has_no_price(la
         lab.table.predict(model_bytes(get_space("cnas-tinyml").smallest().network(), "tflite"))
 
 
+def test_an_op_that_was_only_seen_inside_a_fusion_is_not_free_elsewhere(lab):
+    body = "(float[1,16,8,8] x) => (float[1,16,8,8] y) { r = Relu(x) y = Erf(r) }"
+    with pytest.raises(NotCoveredError, match="Erf at node_y"):
+        lab.table.predict(models.from_text(body).SerializeToString())
+
+
 @pytest.mark.parametrize("name", ["ofa-mbv3-w1.0", "ofa-resnet50", str(EXAMPLES / "denoiser.yaml")])
 def test_an_arch_costs_what_its_model_file_does(lab, name):
     space = get_space(name).at([128])
@@ -178,3 +184,11 @@ def test_a_damaged_table_is_refused_or_still_gives_a_positive_number(lab, data, 
         assert parse_table(json.dumps(document)).predict(RESIDUAL, WIDE).latency_ms > 0
     except LatlabError as error:
         assert "damaged" in str(error) or "cannot price" in str(error)
+
+
+def test_with_no_table_to_add_to_cover_builds_one_first(lite):
+    content = model_bytes(get_space("cnas-small").smallest().network(), "tflite", precision="int8")
+    with pytest.raises(NotCoveredError, match=r"CONV_2D dense \(int8\)"):
+        lite.table.predict(content)
+    table = lite.client.build("ops", seconds=1, cover=[content], fresh=True)
+    assert table.document["source"]["extends"] != lite.table.id and table(content) > 0

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
+from alembic import command, config
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
@@ -178,3 +179,18 @@ def test_two_servers_never_lease_one_item_twice(q, database_url):
         taken = [item for each in pool.map(drain, [q, other] * 3) for item in each]
     assert len(taken) == len(set(taken)) == 200
     assert {q.job(job).status for job in jobs} == {"done"}
+
+
+def test_a_database_of_the_first_schema_keeps_its_jobs(tmp_path):
+    engine = sa.create_engine(f"sqlite:///{tmp_path}/old.db")
+    with engine.begin() as db:
+        settings = config.Config(attributes={"connection": db})
+        settings.set_main_option("script_location", "profiler_server.storage:migrations")
+        command.upgrade(settings, "0001")
+        db.exec_driver_sql("INSERT INTO targets VALUES ('t', 'i5', '{}', 0, 0, NULL)")
+        columns = "id, kind, target_id, space, status, created_at, total_items, open_items, spent_s"
+        values = "'j', 'table', 't', 'fbnet', 'done', 0, 0, 0, 0, '{}'"
+        db.exec_driver_sql(f"INSERT INTO jobs ({columns}, request) VALUES ({values})")
+    with Database(f"{tmp_path}/old.db").read() as db:
+        job = queue.find(db, "j")
+    assert (job.space, job.space_id) == ("fbnet", None)
