@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -52,7 +52,7 @@ def _blocks(timings: list[Borrowed]) -> set[str]:
     return {label for role, label, _, _ in timings if role in _LONE}
 
 
-def _builds(db: sa.Connection, target_id: str) -> Iterator[tuple[list[Borrowed], queue.Job]]:
+def _builds(db: sa.Connection, target_id: str) -> Iterator[tuple[list[Borrowed], Any]]:
     """The latest first, each with what it measured and what it borrowed."""
     c = jobs.c
     query = sa.select(c.id, c.space, c.space_id, c.request).order_by(c.created_at.desc())

@@ -72,9 +72,12 @@ class KernelPlanner:
         profiles = quiet if len(quiet) > 0.4 * len(profiles) else profiles
         observed = [observe(self._graph(label), profile) for label, profile in profiles]
         total_ms, times = np.array([(timed[n].ms, timed[n].at_s) for n, _ in profiles], float).T
+        references = _by_label(timings, "reference")
         level = fit_level(observed, total_ms)
         shares = [shares_ms(*each, level) for each in zip(observed, total_ms, strict=True)]
-        rows, pace = learning.learn_costs([net.kernels for net in observed], shares)
+        repeats = (np.log([t.ms or 1 for t in each]) for each in references.values())
+        noise = float(np.abs(np.concatenate([[0], *map(np.diff, repeats)])).mean())
+        rows, pace = learning.learn_costs([net.kernels for net in observed], shares, noise)
         pricer = Pricer(rules := Rules(learning.learn_rules(observed)), rows)
 
         def steady(visits: list[Timing]) -> Floats:
@@ -127,7 +130,7 @@ class KernelPlanner:
                     "latency_ms": float(np.median(steady(visits))),
                     "network": for_target(label, self._target).describe(),
                 }
-                for label, visits in _by_label(timings, "reference").items()
+                for label, visits in references.items()
             ],
             "test": held.listed(),
         }

@@ -20,6 +20,7 @@ from latency_tables.table import Floats
 
 MIN_KERNELS = 8  # of a family, for it to be priced without --cover
 _ROUGH_KERNELS, _PACE_VISITS = 4000, 41
+_LEAST_TERM = 256
 _TREE_KERNELS = 60
 # How far past the largest measured a kernel may go, for each limited feature.
 _REACH = np.array([WORK_REACH, 1, 1.5, 1.5, 2, 2])
@@ -56,7 +57,7 @@ def _rule(kind: str, cases: Counter[tuple[frozenset[str], Fate]]) -> Rule:
 
     def rule(at: int) -> Rule:
         if tree.children_left[at] < 0:
-            return leaves[tree.value[at].argmax()]  # type: ignore[no-any-return]
+            return leaves[tree.value[at].argmax()]
         holds, fails = rule(tree.children_right[at]), rule(tree.children_left[at])
         return holds if holds == fails else [columns.feature_names_[tree.feature[at]], holds, fails]
 
@@ -64,9 +65,12 @@ def _rule(kind: str, cases: Counter[tuple[frozenset[str], Fate]]) -> Rule:
 
 
 def learn_costs(
-    nets: list[Described], shares_ms: list[Floats]
+    nets: list[Described], shares_ms: list[Floats], noise: float
 ) -> tuple[list[dict[str, Any]], Floats]:
-    """From nets in the order of their visits. Also the device's pace at each of those."""
+    """From nets in the order of their visits. Also the device's pace at each of those.
+
+    `noise` is how far two visits to one net differ, as a fraction.
+    """
     families = np.concatenate([net.families for net in nets])
     features, ms = np.vstack([net.features for net in nets]), np.concatenate(shares_ms)
     net_of = np.repeat(np.arange(len(nets)), list(map(len, shares_ms)))
@@ -93,7 +97,10 @@ def learn_costs(
     wander -= np.median(wander)
     # Latency is a median over visits, and delays are one-sided.
     misses -= wander
-    ms /= np.exp(wander + misses - np.clip(misses, *np.quantile(misses, (0.07, 0.72))))[net_of]
+    delays = np.clip(
+        misses - np.clip(misses, *np.quantile(misses, (0.07, 0.72))), -4 * noise, 4 * noise
+    )
+    ms /= np.exp(wander + delays)[net_of]
     weight = importance(rough)
     rows = [family_row(name, features[at], ms[at], weight[at]) for name, at in chosen.items()]
     return rows, np.exp(wander)
@@ -103,7 +110,9 @@ def family_row(
     name: str, features: Floats, ms: Floats, weight: Floats, effort: float = 1.0
 ) -> dict[str, Any]:
     columns, ms = features[:, TERMS], ms + OFFSET_MS
-    scale = np.maximum(columns.max(axis=0), 1)
+    # A term that was never large would take the cost of the call, and then multiply it.
+    scale = np.where(np.quantile(columns, 0.95, axis=0) < _LEAST_TERM, np.inf, columns.max(axis=0))
+    scale[0] = 1
     terms = optimize.nnls(columns / scale / ms[:, None], np.ones(len(ms)))[0] / scale
     terms[0] = max(terms[0], OFFSET_MS / 10)
     estimate = columns @ terms

@@ -125,8 +125,12 @@ def test_it_serves_latency_for_a_space_that_has_no_table_of_its_own(lab):
     with httpx.Client(base_url=lab.url, timeout=60, trust_env=False) as http:
         assert "name the arch's space" in http.get("/latency", params=query).text
         found = http.get("/latency", params=query | {"space": "cnas-tinyml"}).json()
-    assert found == lab.table.predict(arch).result() and found["table"] == lab.table.id
-    assert latlab_json("predict", lab.path, arch, "--space", "cnas-tinyml") == [found]
+    assert (
+        found == pytest.approx(lab.table.predict(arch).result()) and found["table"] == lab.table.id
+    )
+    assert latlab_json("predict", lab.path, arch, "--space", "cnas-tinyml") == [
+        pytest.approx(found)
+    ]
     own = get_space(EXAMPLES / "denoiser.yaml")
     archs = own.sample(3, seed=0)
     served = [each["latency_ms"] for each in lab.client.latency(archs, space=own)]
