@@ -7,6 +7,7 @@ from latency_tables.digest import digest
 from latency_tables.models.graph import ModelGraph, Node
 
 JOINS_PREVIOUS, JOINS_NEXT = "(joins the kernel before)", "(joins the kernel after)"
+_POOLING = ("ceil", "counts_padding")
 _MULTIPLES = (4, 8, 16)  # that vector units work in
 
 
@@ -105,6 +106,7 @@ def _of_readers(graph: ModelGraph, node: Node) -> Iterator[str]:
     for reader in readers:
         yield f"before {reader.kind}"
         if len(readers) == 1:
+            yield from (f"its reader has {name}" for name in _POOLING if reader.settings.get(name))
             yield f"only before {reader.kind}"
             yield f"only before {reader.kind} of {len(graph.variables(reader))} inputs"
             following = graph.readers[reader.outputs[0]][:8] if reader.outputs else []

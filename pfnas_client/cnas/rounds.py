@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from pfnas_client.search.features import one_hot
 
 METHODS = ("feasible", "paper")
 MAX_EVALUATIONS = 10_000
+_SAVE_EVERY_S = 0.5  # cheap evaluations would spend their time on the checkpoint
 _ROUND, _MIN_SCORED = 8, 6
 
 
@@ -88,7 +90,15 @@ def search(
     key = digest([space.key, space.resolutions, figures, source, options[:3], method, seed])
     pending, saved_at = _resume(outcome, checkpoint, key), -np.inf
 
-    with evaluator(accuracy, space, options, ray_address) as evaluate:
+    def save() -> None:
+        nonlocal saved_at
+        if checkpoint and any("accuracy" in each for each in outcome.evaluations):
+            found = {"rounds": outcome.rounds, "evaluations": outcome.evaluations}
+            write_whole(checkpoint, json.dumps({"key": key, "pending": pending} | found).encode())
+            saved_at = time.monotonic()
+
+    with evaluator(accuracy, space, options, ray_address) as evaluate, ExitStack() as ending:
+        ending.callback(save)
         while (left := evaluations - len(outcome.evaluations)) > 0:
             if not pending:
                 with threadpool_limits(1, "blas"):
@@ -108,17 +118,8 @@ def search(
                     raise MeasurementError(
                         f"the first {done} nets all failed: {evaluation['error']}"
                     )
-                # After each net that took a while; cheap ones would spend their time on this.
-                is_due = time.monotonic() - saved_at > 0.5 or not pending or done == evaluations
-                if checkpoint and failed < done and is_due:
-                    saved_at = time.monotonic()
-                    state = {
-                        "key": key,
-                        "pending": pending,
-                        "rounds": outcome.rounds,
-                        "evaluations": outcome.evaluations,
-                    }
-                    write_whole(checkpoint, json.dumps(state).encode())
+                if time.monotonic() - saved_at > _SAVE_EVERY_S:
+                    save()
                 progress(
                     done / evaluations,
                     f"{done} nets evaluated" + f", {failed} failed" * bool(failed),

@@ -50,7 +50,7 @@ def test_rules_change_a_space_and_a_forbidden_op_needs_one(tmp_path):
     with pytest.raises(InputError, match="uses hsigmoid, hswish, which the rules forbid"):
         get_space("cnas-tinyml+polynomial")
     for rule, message in [
-        ("relu=tanh", "can become"),
+        ("relu=mish", "can become"),
         ("conv=relu", "cannot be replaced"),
         ("no-magic", "unknown rule"),
     ]:
