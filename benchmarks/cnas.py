@@ -15,8 +15,8 @@ from pymoo.indicators.hv import HV
 from benchmarks.common import data_folder, show
 from benchmarks.pfnas import note10, predictor
 from latency_tables import get_space
+from latency_tables.exchange.records import read_records
 from latency_tables.fitting.judging import kendall_tau
-from latency_tables.records import read_records
 from pfnas_client import cnas
 from pfnas_client.search.accuracy import SourceOptions, open_accuracy
 from pfnas_client.training import run

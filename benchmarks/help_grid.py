@@ -13,11 +13,11 @@ from scipy import optimize, stats
 
 from benchmarks.common import data_folder, show
 from latency_tables import get_space
+from latency_tables.exchange.records import read_records
 from latency_tables.fitting.from_measurements import fit_table
 from latency_tables.fitting.judging import mean_error
 from latency_tables.fitting.model import Visits, fit_rows
 from latency_tables.fitting.traits import Traits
-from latency_tables.records import read_records
 from latency_tables.spaces.layout import lay_out
 
 TRAIN = 4000

@@ -30,7 +30,7 @@ from device_agents.measurer import Measurer
 from device_agents.settings import Settings
 from latency_tables import cost_matrix, get_space, load_table, read_model, save_table
 from latency_tables.fitting.from_measurements import fit_table
-from latency_tables.lowering.files import model_bytes
+from latency_tables.lowering.model_file import model_bytes
 from pfnas_client import Client, cnas, pfnas
 from tests.support import simulated
 from tests.support.processes import started

@@ -24,9 +24,9 @@ from device_agents.measurer import Measurer
 from device_agents.settings import Settings
 from latency_tables import KernelTable, LatlabError, get_space, load_table, read_model
 from latency_tables.kernels.features import MACS
-from latency_tables.lowering.files import model_bytes
-from latency_tables.spaces.catalog import space_names
-from latency_tables.wire import Item, Upload
+from latency_tables.lowering.model_file import model_bytes
+from latency_tables.protocol.messages import Item, Upload
+from latency_tables.spaces.builtin_spaces import space_names
 
 _MODELS_PER_REFERENCE = 3
 

@@ -17,7 +17,7 @@ import torch
 
 from benchmarks.common import data_folder, seconds, show
 from latency_tables import Table, get_space, load_table
-from latency_tables.formats.peers import import_path
+from latency_tables.exchange.peers import import_path
 from pfnas_client import pfnas
 from pfnas_client.embedded import local_device
 from tests.support import ofa_package

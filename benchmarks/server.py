@@ -22,7 +22,8 @@ import psutil
 
 from benchmarks.common import seconds, show
 from latency_tables import get_space
-from latency_tables.wire import PROTOCOL
+from latency_tables.base.typed_json import to_json
+from latency_tables.protocol.messages import PROTOCOL
 from pfnas_client import Client
 from tests.support import simulated
 from tests.support.fault_run import fault_run
@@ -124,7 +125,7 @@ def throughput(folder: Path) -> None:
                 return http.get(empty).is_success
 
         until(is_up)
-        registration = {"protocol": PROTOCOL, "target": simulated.target().model_dump()}
+        registration = {"protocol": PROTOCOL, "target": to_json(simulated.target())}
         target = http.post("/agent/targets", json=registration).json()["target"]
         table = Client(url).upload(simulated.build(SPACE, 10))["id"]
         lookup = f"/latency?{urlencode({'arch': texts[0], 'device': 'sim', 'space': SPACE.name})}"

@@ -18,7 +18,7 @@ from device_agents.runtimes.base import Task
 from device_agents.runtimes.onnx_runtime import ort
 from device_agents.settings import Settings
 from latency_tables import get_space
-from latency_tables.formats import export_files
+from latency_tables.exchange.formats import export_files
 from tests.support import ofa_package, simulated
 
 SPACE = get_space("ofa-mbv3-w1.2")

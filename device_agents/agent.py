@@ -11,9 +11,10 @@ from pathlib import Path
 import httpx
 
 from device_agents.measurer import Measurer
-from latency_tables import wire
-from latency_tables.addresses import connection, detail
 from latency_tables.errors import DeviceUnavailableError, LatlabError, MeasurementError
+from latency_tables.protocol import messages
+from latency_tables.protocol.connection import connection, detail
+from latency_tables.protocol.target import Target
 
 log = logging.getLogger("latlab.agent")
 
@@ -34,11 +35,13 @@ class Agent:
         self._pause_s = 0.0
         self.waiting_for: str | None = None
 
-    def register(self) -> wire.Target:
+    def register(self) -> Target:
         """Starts the runtime, which may refuse its settings, and tells the server of its target."""
         target = self._measurer.start()
         if target.id != self._registered:
-            self._post("/agent/targets", wire.Registration(protocol=wire.PROTOCOL, target=target))
+            self._post(
+                "/agent/targets", messages.Registration(protocol=messages.PROTOCOL, target=target)
+            )
             self._registered = target.id
             log.info("%s is target %s", target.device, target.id)
         return target
@@ -69,13 +72,15 @@ class Agent:
 
     def _take_turn(self, job: str | None) -> None:
         target = self.register().id
-        request = wire.LeaseRequest(target=target, job=job, max_items=self._batch, wait_s=_POLL_S)
+        request = messages.LeaseRequest(
+            target=target, job=job, max_items=self._batch, wait_s=_POLL_S
+        )
         response = self._post("/agent/leases", request, allow=404)
         if response.status_code == 404:  # the server has a new database
             self._registered = None
         if response.status_code != 200:
             return
-        lease = wire.Lease.model_validate_json(response.content)
+        lease = messages.Lease.model_validate_json(response.content)
         began, finished, away = time.monotonic(), [], None
         try:
             with self._heartbeat(lease) as lost:
@@ -97,16 +102,19 @@ class Agent:
         finally:
             self._report(lease, finished, away)
         pace_s = (time.monotonic() - began) / len(finished)
-        self._batch = max(1, min(int(_TURN_S / pace_s), 8 * self._batch, wire.MAX_LEASE_ITEMS))
+        self._batch = max(1, min(int(_TURN_S / pace_s), 8 * self._batch, messages.MAX_LEASE_ITEMS))
 
     def _report(
-        self, lease: wire.Lease, finished: list[tuple[wire.Outcome, float]], away: str | None
+        self,
+        lease: messages.Lease,
+        finished: list[tuple[messages.Outcome, float]],
+        away: str | None,
     ) -> None:
         for outcome, at in finished:
             outcome.age_s = time.monotonic() - at
             if outcome.error:
                 log.warning("item %d failed: %s", outcome.item, outcome.error)
-        report = wire.Report(outcomes=[outcome for outcome, _ in finished], waiting_for=away)
+        report = messages.Report(outcomes=[outcome for outcome, _ in finished], waiting_for=away)
         self._post(f"/agent/leases/{lease.token}/report", report)
 
     def _download(self, model_id: str, path: Path) -> None:
@@ -129,7 +137,7 @@ class Agent:
             raise DeviceUnavailableError("the model did not arrive whole")
 
     @contextmanager
-    def _heartbeat(self, lease: wire.Lease) -> Iterator[threading.Event]:
+    def _heartbeat(self, lease: messages.Lease) -> Iterator[threading.Event]:
         done, lost = threading.Event(), threading.Event()
 
         def beat() -> None:
@@ -144,7 +152,7 @@ class Agent:
         finally:
             done.set()
 
-    def _post(self, path: str, message: wire.Message, allow: int = 200) -> httpx.Response:
+    def _post(self, path: str, message: messages.Message, allow: int = 200) -> httpx.Response:
         """Keeps trying while the server is away, so that finished results are never dropped."""
         delay_s = 0.1
         while True:

@@ -8,18 +8,19 @@ import time
 from pathlib import Path
 from typing import Any, TextIO
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from device_agents import host
 from device_agents.lock import exclusive
 from device_agents.runtimes import open_runtime
 from device_agents.runtimes.base import PROBE, Runtime, Task
 from device_agents.settings import Settings
+from latency_tables.base.memory import memory_limit
+from latency_tables.base.typed_json import to_json
 from latency_tables.errors import DeviceUnavailableError, LatlabError, MeasurementError
-from latency_tables.lowering.files import can_write
-from latency_tables.memory import memory_limit
+from latency_tables.lowering.model_file import can_write
 from latency_tables.network.graph import Network
-from latency_tables.wire import Item
+from latency_tables.protocol.messages import Item
 
 
 class _Child:
@@ -43,10 +44,10 @@ class _Child:
             self.send(started=True)
             self.runtime.probe(Task(content=Path(file).read_bytes() if file else None))
         gc.freeze()  # what is imported by now never needs collecting
-        self.send(target=self.runtime.target().model_dump())
+        self.send(target=to_json(self.runtime.target()))
 
     def visit(self, item: dict[str, Any], file: str | None) -> None:
-        wanted = Item(**item)
+        wanted: Item = TypeAdapter(Item).validate_python(item)
         # A user's model can ask for any amount of memory. A GPU's driver maps more than it uses.
         spare = host.spare_bytes() if self.runtime.on_cpu else None
         with exclusive(self.runtime.machine), memory_limit(spare):
@@ -54,9 +55,11 @@ class _Child:
             start = time.perf_counter()
             gc.disable()
             try:
-                shapes = wanted.model.shapes if wanted.model else {}
                 content = Path(file).read_bytes() if file else None
-                task = Task(Network.read(wanted.network), wanted.inner, content, shapes)
+                if wanted.kind == "model":
+                    task = Task(content=content, shapes=wanted.model.shapes)
+                else:
+                    task = Task(Network.read(wanted.network), wanted.inner, content)
                 if wanted.by_kernel:
                     visit = self.runtime.visit_kernels(task, lambda: self.send(alive=True))
                 else:

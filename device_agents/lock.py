@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from latency_tables.digest import digest
+from latency_tables.base.identifiers import digest
 
 _POLL_S = 0.005
 

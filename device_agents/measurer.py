@@ -17,8 +17,10 @@ from typing import Any
 import psutil
 
 from device_agents.settings import Settings
+from latency_tables.base.typed_json import from_json
 from latency_tables.errors import DeviceUnavailableError, LatlabError, MeasurementError
-from latency_tables.wire import MAX_LOG_CHARS, Item, ModelRequest, Outcome, Target
+from latency_tables.protocol.messages import MAX_LOG_CHARS, Item, ModelRequest, NetworkItem, Outcome
+from latency_tables.protocol.target import Target
 
 _START_TIMEOUT_S = 300.0
 _KEPT_BYTES = 2**30
@@ -53,8 +55,9 @@ class Measurer:
             try:
                 opened = child.receive(_START_TIMEOUT_S)
                 self._format = opened["fetch"]
-                file = self._model_file(child, Item(id=0, network=opened["probe"]))
-                target = Target(**child.call(_START_TIMEOUT_S, "probe", file=file)["target"])
+                file = self._model_file(child, NetworkItem(id=0, network=opened["probe"]))
+                probed = child.call(_START_TIMEOUT_S, "probe", file=file)
+                target = from_json(Target, probed["target"], "target")
             except BaseException:
                 self._kill()
                 raise
@@ -86,7 +89,7 @@ class Measurer:
             return Outcome(item=item.id, error=log, cost_s=time.monotonic() - began)
 
     def _model_file(self, child: "_Child", item: Item) -> str | None:
-        if item.model:
+        if item.kind == "model":
             return str(self._upload(child.folder / "uploads" / item.model.id))
         if self._format is None:
             return None

@@ -5,7 +5,8 @@ from typing import Any, Literal
 from pydantic import Field, ValidationError
 
 from latency_tables.errors import InputError
-from latency_tables.wire import DeviceName, Message, Precision
+from latency_tables.protocol.messages import DeviceName, Message
+from latency_tables.protocol.target import Precision
 
 _NAMES = "a name has up to 64 letters, digits, `.`, `_` or `-`, and starts with a letter or digit"
 

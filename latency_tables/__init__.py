@@ -4,14 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from latency_tables.adapters import cost_matrix
     from latency_tables.errors import LatlabError
-    from latency_tables.kernels.table import KernelTable
-    from latency_tables.models.files import read_model
-    from latency_tables.spaces.files import get_space
+    from latency_tables.exchange.cost_matrix import cost_matrix
+    from latency_tables.models.loading import read_model
+    from latency_tables.spaces.loading import get_space
     from latency_tables.spaces.space import Arch, Space
-    from latency_tables.table import Prediction, Table
-    from latency_tables.table_file import load_table, save_table
+    from latency_tables.tables.block_table import Prediction, Table
+    from latency_tables.tables.file import load_table, save_table
+    from latency_tables.tables.kernel_table import KernelTable
 
 __all__ = [
     "Arch",
@@ -27,15 +27,23 @@ __all__ = [
     "save_table",
 ]
 
-_HOMES = (
-    "errors", "spaces.space", "table", "table_file", "spaces.files", "adapters", "models.files",
-    "kernels.table",
-)  # fmt: skip
+_MODULE_OF = {
+    "Arch": "spaces.space",
+    "KernelTable": "tables.kernel_table",
+    "LatlabError": "errors",
+    "Prediction": "tables.block_table",
+    "Space": "spaces.space",
+    "Table": "tables.block_table",
+    "cost_matrix": "exchange.cost_matrix",
+    "get_space": "spaces.loading",
+    "load_table": "tables.file",
+    "read_model": "models.loading",
+    "save_table": "tables.file",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # On first use, so that `latlab --help` does not wait for NumPy.
-    for home in _HOMES if name in __all__ else ():
-        if found := getattr(import_module(f"{__name__}.{home}"), name, None):
-            return found
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    """Imports a public name on first use, so that `latlab --help` does not wait for NumPy."""
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)

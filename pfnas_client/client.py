@@ -12,7 +12,6 @@ from urllib.parse import quote
 import httpx
 import numpy as np
 
-from latency_tables.addresses import connection, detail
 from latency_tables.errors import (
     STATUSES,
     InputError,
@@ -22,13 +21,14 @@ from latency_tables.errors import (
     ServerError,
 )
 from latency_tables.kernels import OPS
-from latency_tables.models.files import ModelSource, whole_model
 from latency_tables.models.graph import Shapes
-from latency_tables.spaces.catalog import is_space
-from latency_tables.spaces.files import SpaceLike, get_space, is_space_file
+from latency_tables.models.loading import ModelSource, whole_model
+from latency_tables.protocol.connection import connection, detail
+from latency_tables.spaces.builtin_spaces import is_space
+from latency_tables.spaces.loading import SpaceLike, get_space, is_space_file
 from latency_tables.spaces.space import Arch, ArchLike, Space
-from latency_tables.table import Table
-from latency_tables.table_file import AnyTable, load_table, parse_table, table_bytes
+from latency_tables.tables.block_table import Table
+from latency_tables.tables.file import AnyTable, load_table, parse_table, table_bytes
 
 Json = dict[str, Any]
 Target = str | Mapping[str, Any] | None  # an id, or settings such as {"threads": 4}

@@ -11,7 +11,7 @@ from device_agents.agent import Agent
 from device_agents.measurer import Measurer
 from device_agents.settings import Settings
 from latency_tables.errors import DeviceUnavailableError, LatlabError
-from latency_tables.models.files import ModelSource
+from latency_tables.models.loading import ModelSource
 from pfnas_client.client import Client, Json, Progress, Target
 from pfnas_client.home import default_database
 

@@ -8,7 +8,7 @@ import numpy as np
 import sqlalchemy as sa
 from scipy import special
 
-from latency_tables.digest import digest
+from latency_tables.base.identifiers import digest
 from latency_tables.errors import InputError, excerpt
 from latency_tables.spaces.space import Space
 from profiler_server import queue

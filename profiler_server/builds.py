@@ -23,14 +23,14 @@ from latency_tables.errors import LatlabError
 from latency_tables.kernels import OPS
 from latency_tables.models.graph import ModelGraph
 from latency_tables.spaces.space import Space
-from latency_tables.table_file import AnyTable, parse_table, table_bytes
+from latency_tables.tables.file import AnyTable, parse_table, table_bytes
 from profiler_server import catalogue, devices, queue
 from profiler_server.spaces import Spaces
 from profiler_server.storage.database import Database
 
 if TYPE_CHECKING:
-    from latency_tables.building.planner import Planner, Round
-    from latency_tables.kernels.table import KernelTable
+    from latency_tables.building.block_build import Planner, Round
+    from latency_tables.tables.kernel_table import KernelTable
 
 log = logging.getLogger("latlab.server")
 
@@ -112,9 +112,9 @@ def _next_kernel_step(
     request: dict[str, Any], rows: list[tuple[Any, ...]], target: dict[str, Any],
     profiles: list[Any], base: bytes | None,
 ) -> Step:  # fmt: skip
+    from latency_tables.building.cover_build import Cover
     from latency_tables.building.evidence import Timing
-    from latency_tables.kernels.building import KernelPlanner
-    from latency_tables.kernels.covering import Cover
+    from latency_tables.building.kernel_build import KernelPlanner
 
     planner: Cover | KernelPlanner = KernelPlanner(target, request["seconds"], request["seed"])
     if base:
@@ -137,7 +137,7 @@ def _step(next_round: Callable[[], "Round"], table: Callable[[], AnyTable]) -> S
 def _planner(
     spec: str, resolutions: tuple[int, ...], seconds: float | None, seed: int
 ) -> "Planner":
-    from latency_tables.building.planner import Planner
+    from latency_tables.building.block_build import Planner
 
     return Planner(Space(json.loads(spec)).at(resolutions), seconds, seed)
 

@@ -8,14 +8,14 @@ from typing import Any, cast
 
 import sqlalchemy as sa
 
-from latency_tables.digest import digest
+from latency_tables.base.identifiers import digest
 from latency_tables.errors import ConflictError, InputError, NotFoundError, excerpt, listing
-from latency_tables.formats import formats_of
+from latency_tables.exchange.formats import formats_of
 from latency_tables.kernels import OPS
-from latency_tables.spaces.catalog import plain_name, space_names
+from latency_tables.spaces.builtin_spaces import plain_name, space_names
 from latency_tables.spaces.space import Space
-from latency_tables.table import Table
-from latency_tables.table_file import AnyTable, parse_table, table_bytes
+from latency_tables.tables.block_table import Table
+from latency_tables.tables.file import AnyTable, parse_table, table_bytes
 from profiler_server import confined, devices
 from profiler_server.spaces import latest_ids
 from profiler_server.storage.database import Database, upsert
@@ -38,7 +38,10 @@ def store(db: sa.Connection, table: AnyTable, device: str | None, now: float) ->
     stored = db.scalar(sa.select(tables.c.content).where(tables.c.id == table.id))
     if stored is not None and json.loads(stored) != table.document:
         raise ConflictError(f"a different table already has the id {table.id}")
-    summary = table.summary() | {"target_id": table.target and digest(table.target)}
+    summary = table.summary() | {
+        "target_id": table.target
+        and digest({k: v for k, v in table.target.items() if k != "abilities"})
+    }
     summary["formats"] = formats_of(table)
     summary["device"] = device or summary["device"]
     upsert(db, tables, [{"id": table.id, "stored_at": now, "summary": summary, "content": content}])

@@ -8,9 +8,9 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from latency_tables.disk import mapped
+from latency_tables.base.disk import mapped
+from latency_tables.base.memory import memory_limit
 from latency_tables.errors import BusyError, InputError, LatlabError
-from latency_tables.memory import memory_limit
 
 MAX_SECONDS = 60.0
 MAX_BYTES = 2**30  # and three times the size of the file
@@ -45,13 +45,13 @@ def run(task: str, file: Path, **arguments: Any) -> Any:
 
 
 def _inputs(file: Path) -> Any:
-    from latency_tables.models.files import MAX_MODEL_BYTES, checked_inputs
+    from latency_tables.models.loading import MAX_MODEL_BYTES, checked_inputs
 
     return checked_inputs(mapped(file, MAX_MODEL_BYTES))
 
 
 def _graph(file: Path, shapes: dict[str, list[int]], batch: int) -> Any:
-    from latency_tables.models.files import read_model
+    from latency_tables.models.loading import read_model
 
     try:
         return read_model(file, shapes, batch).plain()
@@ -61,7 +61,7 @@ def _graph(file: Path, shapes: dict[str, list[int]], batch: int) -> Any:
 
 def _blocks(file: Path, spec: dict[str, Any]) -> Any:
     from latency_tables.spaces.space import Space
-    from latency_tables.table_file import load_table
+    from latency_tables.tables.file import load_table
 
     return load_table(file).on(Space(spec)).document
 

@@ -5,9 +5,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from latency_tables.base.typed_json import to_json
 from latency_tables.errors import ConflictError, InputError, NotFoundError, excerpt, listing
+from latency_tables.protocol.messages import model_format
+from latency_tables.protocol.target import Target
 from latency_tables.spaces.space import Space
-from latency_tables.wire import Target, model_format
 from profiler_server import queue
 from profiler_server.storage.database import upsert
 from profiler_server.storage.schema import targets
@@ -19,7 +21,7 @@ Known = sa.Row[Any]
 
 
 def register(db: sa.Connection, target: Target, now: float) -> None:
-    row = {"id": target.id, "device": target.device, "settings": target.model_dump()}
+    row = {"id": target.id, "device": target.device, "settings": to_json(target)}
     upsert(db, targets, [row | {"registered_at": now, "seen_at": now, "waiting_for": None}])
 
 
@@ -82,8 +84,10 @@ def is_online(target: Known, now: float) -> bool:
 def matches(target_id: str | None, settings: Mapping[str, Any] | None, wanted: Wanted) -> bool:
     if wanted is None or isinstance(wanted, str):
         return wanted in (None, target_id)
-    for name in wanted.keys() - Target.model_fields.keys():
-        raise InputError(f"a target has no {excerpt(name)}; it has {listing(Target.model_fields)}")
+    for name in wanted.keys() - Target.__dataclass_fields__.keys():
+        raise InputError(
+            f"a target has no {excerpt(name)}; it has {listing(Target.__dataclass_fields__)}"
+        )
     return settings is not None and all(settings.get(k) == v for k, v in wanted.items())
 
 

@@ -7,9 +7,9 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from latency_tables.addresses import is_loopback
-from latency_tables.models.files import MAX_MODEL_BYTES
-from latency_tables.table_file import MAX_TABLE_BYTES
+from latency_tables.models.loading import MAX_MODEL_BYTES
+from latency_tables.protocol.connection import is_loopback
+from latency_tables.tables.file import MAX_TABLE_BYTES
 from profiler_server import tokens
 from profiler_server.lab import Lab
 

@@ -4,13 +4,13 @@ import secrets
 import time
 from typing import Any, NamedTuple
 
-from latency_tables import wire
-from latency_tables.digest import digest
+from latency_tables.base.identifiers import digest
 from latency_tables.errors import InputError
 from latency_tables.kernels import OPS
-from latency_tables.kernels.table import KernelTable, is_beyond_cover
+from latency_tables.protocol import messages
 from latency_tables.spaces.layout import lay_out
-from latency_tables.table import describe
+from latency_tables.tables.block_table import describe
+from latency_tables.tables.kernel_table import KernelTable, is_beyond_cover
 from profiler_server import devices, earlier, queue, spaces, uploads
 from profiler_server.lab import Lab
 from profiler_server.routes.shapes import BuildRequest
@@ -43,7 +43,7 @@ def submit(lab: Lab, order: Order) -> tuple[str, bool]:
 
 
 def _of_blocks(lab: Lab, body: BuildRequest, target: devices.Known) -> Order:
-    from latency_tables.building.planner import require_variety, usual_seconds
+    from latency_tables.building.block_build import require_variety, usual_seconds
 
     if body.cover or body.extends:
         raise InputError(f"only a kernel table covers models: build {OPS!r}")
@@ -68,11 +68,11 @@ def _of_blocks(lab: Lab, body: BuildRequest, target: devices.Known) -> Order:
 
 
 def _of_kernels(lab: Lab, body: BuildRequest, target: devices.Known) -> Order:
-    from latency_tables.kernels.building import DEFAULT_SECONDS
+    from latency_tables.building.kernel_build import DEFAULT_SECONDS
 
     if body.resolutions:
         raise InputError("a kernel table has no resolutions: it prices any")
-    if wire.model_format(target.settings) is None:
+    if messages.model_format(target.settings) is None:
         raise InputError(
             f"a kernel table prices model files, and {target.settings['runtime']} runs none"
         )
@@ -109,7 +109,7 @@ def _base(lab: Lab, body: BuildRequest, target: devices.Known) -> KernelTable | 
     if not isinstance(table, KernelTable):
         raise InputError(f"table {table_id} is of {table.space.name}, and no kernel table")
     for key, value in table.target.items():
-        if key != "device" and value != target.settings.get(key):
+        if key not in ("device", "abilities") and value != target.settings.get(key):
             raise InputError(
                 f"table {table_id} is of another target: {key} is {target.settings.get(key)}, and "
                 f"was {value}. Build a new table, under another name"

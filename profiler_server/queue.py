@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from latency_tables.errors import BusyError, NotFoundError, excerpt
-from latency_tables.wire import Outcome
+from latency_tables.protocol.messages import Outcome
 from profiler_server.storage.schema import items, jobs, measurements
 
 OPEN = ("queued", "running", "planning")

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 
 import uvicorn
 
-from latency_tables.addresses import is_loopback
 from latency_tables.errors import InputError, ServerError
+from latency_tables.protocol.connection import is_loopback
 from profiler_server.app import create_app
 from profiler_server.lab import Lab, Options
 from profiler_server.storage.database import Database

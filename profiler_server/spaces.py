@@ -6,9 +6,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from latency_tables.digest import digest
+from latency_tables.base.identifiers import digest
 from latency_tables.errors import NotFoundError, excerpt, listing
-from latency_tables.spaces.catalog import builtin_space, is_space, plain_name, space_names
+from latency_tables.spaces.builtin_spaces import builtin_space, is_space, plain_name, space_names
 from latency_tables.spaces.space import Space
 from latency_tables.spaces.variants import changed
 from profiler_server.storage.database import Database, upsert

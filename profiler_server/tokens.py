@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from latency_tables.digest import NAME
+from latency_tables.base.identifiers import NAME
 from latency_tables.errors import ConflictError, InputError, NotFoundError, excerpt, listing
 from profiler_server.storage.schema import tokens
 

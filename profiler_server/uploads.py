@@ -11,9 +11,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from latency_tables import wire
 from latency_tables.errors import BusyError, InputError, NotFoundError, excerpt
 from latency_tables.models.graph import ModelGraph, Shapes, is_open, settle_shapes
+from latency_tables.protocol import messages
 from profiler_server import confined, queue
 from profiler_server.storage.database import Database, upsert
 from profiler_server.storage.schema import jobs, model_pieces, models
@@ -110,8 +110,8 @@ class Uploads:
 def for_agent(
     model: Stored, shapes: Shapes, target: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, list[int]]]:
-    """A `wire.Upload`, once the target is known to run it, and the shape of every input."""
-    if (runs := wire.model_format(target)) != model.format:
+    """A `messages.Upload`, once the target is known to run it, and the shape of every input."""
+    if (runs := messages.model_format(target)) != model.format:
         raise InputError(
             f"the model is {model.format}, and {target['device']} runs {target['runtime']}, "
             f"which takes {f'{runs} files' if runs else 'archs only'}"

@@ -16,8 +16,9 @@ import typer
 import yaml
 
 from latency_tables import get_space, save_table
-from latency_tables.lowering.files import model_bytes
-from latency_tables.table_file import parse_table
+from latency_tables.base.typed_json import to_json
+from latency_tables.lowering.model_file import model_bytes
+from latency_tables.tables.file import parse_table
 from pfnas_client import Client
 from pfnas_client.cli import app
 from pfnas_client.cnas.rules import read_rules
@@ -93,7 +94,7 @@ def server(folder, table):
         closing(kernels.Measurer("i5")) as measurer,
         simulated.working(url, measurer),
     ):
-        document = table.document | {"target": measurer.target.model_dump()}
+        document = table.document | {"target": to_json(measurer.target)}
         Client(url).upload(parse_table(json.dumps(document)))
         yield url
 

@@ -4,8 +4,8 @@ from importlib import import_module
 
 from device_agents.runtimes.base import Runtime
 from device_agents.settings import Settings
+from latency_tables.base.extras import missing
 from latency_tables.errors import InputError, listing
-from latency_tables.extras import missing
 
 # name: (module, class, the extra that installs what it needs)
 RUNTIMES = {

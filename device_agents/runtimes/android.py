@@ -13,7 +13,7 @@ from device_agents.runtimes.base import Runtime, Task
 from device_agents.runtimes.benchmark_model import failure, read_transcript
 from device_agents.settings import Settings
 from latency_tables.errors import DeviceUnavailableError, InputError, MeasurementError
-from latency_tables.wire import Readings, Visit
+from latency_tables.protocol.messages import Readings, Visit
 
 FOLDER = "/data/local/tmp/latlab"
 # A run outlives the adb client that started it, so each command first ends any that is left.

@@ -15,13 +15,14 @@ from device_agents import host
 from device_agents.core_watch import CoreWatch
 from device_agents.settings import Settings
 from device_agents.timing import Effort, Run, time_runs
+from latency_tables.base.extras import require
 from latency_tables.errors import InputError, MeasurementError
-from latency_tables.extras import require
 from latency_tables.lowering import LOWERING_VERSION
-from latency_tables.lowering.files import model_bytes
+from latency_tables.lowering.model_file import model_bytes
 from latency_tables.network.blocks import Recipe, make_network
 from latency_tables.network.graph import Network
-from latency_tables.wire import KernelTime, Readings, Statistic, Target, Visit
+from latency_tables.protocol.messages import KernelTime, Readings, Visit
+from latency_tables.protocol.target import RuntimeAbilities, Statistic, Target
 
 # Run at start, so that a runtime that cannot work says so before it takes any work.
 PROBE = make_network([Recipe.of("conv", {"out": 16, "kernel": 3, "act": "relu"}, (16, 32, 32))])
@@ -93,12 +94,15 @@ class Runtime(ABC):
             runtime_version=self.version,
             backend=self.backend,
             threads=settings.threads,
-            cores=self.cores,
+            cores=tuple(self.cores) if self.cores else None,
             batch=settings.batch,
             precision=settings.precision,
             statistic=self.statistic,
             lowering=LOWERING_VERSION,
             details=self.details,
+            abilities=RuntimeAbilities(
+                model_format=self.model_format, times_kernels=self.model_format is not None
+            ),
         )
 
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from latency_tables.errors import MeasurementError
-from latency_tables.wire import MAX_LOG_CHARS, Summary
+from latency_tables.protocol.messages import MAX_LOG_CHARS, Summary
 
 _NUMBER = r"\d+(?:\.\d+)?(?:e[+-]?\d+)?"
 _PHASE = "Running benchmark for at least"

@@ -12,10 +12,10 @@ from device_agents import host
 from device_agents.runtimes.base import Runtime, Task
 from device_agents.runtimes.benchmark_model import failure, is_transcript, read_transcript
 from device_agents.settings import Settings
-from latency_tables.digest import digest
+from latency_tables.base.identifiers import digest
+from latency_tables.base.units import MS_PER_UNIT
 from latency_tables.errors import InputError, MeasurementError
-from latency_tables.units import MS_PER_UNIT
-from latency_tables.wire import MAX_SAMPLES, Visit
+from latency_tables.protocol.messages import MAX_SAMPLES, Visit
 
 _A_LINE_THAT_IS_A_TIME = (
     r"(?i)^[ \t]*([-+]?(?:[\d.]+(?:e[-+]?\d+)?|nan|inf))[ \t]*(s|ms|us|µs|ns)?[ \t]*$"

@@ -5,7 +5,7 @@ from contextlib import suppress
 import pynvml
 
 from latency_tables.errors import InputError
-from latency_tables.wire import Readings
+from latency_tables.protocol.messages import Readings
 
 # The power cap (0x4) is how a loaded card normally runs, so it is recorded but not waited out.
 _SLOWDOWNS = {0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "a power brake"}

@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx
 
-from latency_tables.wire import KernelTime
+from latency_tables.protocol.messages import KernelTime
 
 _BLOCKED_DOMAIN = "com.microsoft.nchwc"
 _CONVERSIONS = _TO_BLOCKED, _TO_PLAIN = "ReorderInput", "ReorderOutput"

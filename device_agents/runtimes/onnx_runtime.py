@@ -17,7 +17,7 @@ from device_agents.runtimes.base import LocalRuntime, Task, example_input
 from device_agents.settings import Settings
 from device_agents.timing import Effort, Run, clocked
 from latency_tables.errors import InputError, MeasurementError, listing
-from latency_tables.wire import Visit
+from latency_tables.protocol.messages import Visit
 
 _CPU, _SUFFIX = "CPUExecutionProvider", "ExecutionProvider"
 _WEIGHTS_APART = "session.optimized_model_external_initializers_file_name"

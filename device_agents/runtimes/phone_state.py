@@ -2,7 +2,7 @@
 
 import re
 
-from latency_tables.wire import Readings
+from latency_tables.protocol.messages import Readings
 
 SCRIPT = (
     "dumpsys battery; dumpsys thermalservice; "

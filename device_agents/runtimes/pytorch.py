@@ -11,7 +11,7 @@ from device_agents.settings import Settings
 from device_agents.timing import Effort, Run, clocked
 from latency_tables.errors import InputError
 from latency_tables.lowering.to_torch import to_torch_folded
-from latency_tables.wire import Readings
+from latency_tables.protocol.messages import Readings
 
 _OLDEST_IN_CUDA_12_8 = (7, 0)
 

@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+from latency_tables.base.arrays import Floats
 from latency_tables.fitting import judging
 from latency_tables.fitting.model import Fit, Visits, fit_rows
 from latency_tables.fitting.traits import Matrix, Traits
-from latency_tables.table import Floats, Table
-from latency_tables.table_file import make_table
+from latency_tables.tables.block_table import Table
+from latency_tables.tables.file import make_table
 
 # A lone block is labelled by its key; the rest are whole nets, labelled by their text.
 # "earlier" is a lone block and "reused" a net that other jobs timed; "profile" is by kernel.

@@ -3,11 +3,11 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from latency_tables.base.arrays import Floats
 from latency_tables.fitting.model import Fit
 from latency_tables.fitting.traits import Traits
 from latency_tables.spaces.choices import Encoded
 from latency_tables.spaces.space import Space
-from latency_tables.table import Floats
 
 
 def varied(space: Space, count: int, rng: np.random.Generator) -> Encoded:

@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+from latency_tables.base.arrays import Floats
 from latency_tables.fitting.traits import Matrix
-from latency_tables.table import Floats
 
 _VISITS_PER_KNOT = 3
 _MAX_KNOTS = 240

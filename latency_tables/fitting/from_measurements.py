@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from latency_tables.base.arrays import Floats
 from latency_tables.errors import InputError, listing
 from latency_tables.fitting import judging
 from latency_tables.fitting.drift import is_sorted
@@ -13,8 +14,8 @@ from latency_tables.fitting.traits import Traits
 from latency_tables.spaces.choices import Encoded
 from latency_tables.spaces.layout import lay_out
 from latency_tables.spaces.space import Space
-from latency_tables.table import Floats, Table
-from latency_tables.table_file import make_table
+from latency_tables.tables.block_table import Table
+from latency_tables.tables.file import make_table
 
 MIN_NETS = 10
 _FOLDS = 10

@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 from scipy import linalg, optimize
 
+from latency_tables.base.arrays import Floats
 from latency_tables.fitting.traits import Matrix
-from latency_tables.table import Floats
 
 _DOUBT = 1.5  # how far, in natural logs, a scale is expected to lie from its usual value
 

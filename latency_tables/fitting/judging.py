@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from latency_tables.base.arrays import Floats
 from latency_tables.fitting.model import Fit, Visits
 from latency_tables.fitting.traits import Traits
-from latency_tables.table import Floats, Spread
+from latency_tables.tables.block_table import Spread
 
 _FACTORS = 8
 _LATER_WANDER = 1.5  # a pace that wanders ends further from its mean than it was on average

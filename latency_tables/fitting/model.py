@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import optimize, sparse
 
+from latency_tables.base.arrays import Floats
 from latency_tables.fitting import gaussian
 from latency_tables.fitting.drift import Drift
 from latency_tables.fitting.traits import Matrix, Traits
-from latency_tables.table import Floats
 
 # Usual sizes, as fractions of latency: terms, kernels, four kinds of kin, four of drift, noise.
 _USUAL = np.array([0.05, 0.03, 0.02, 0.02, 0.02, 0.03, 0.005, 0.01, 0.005, 0.01, 0.01])

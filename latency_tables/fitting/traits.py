@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+from latency_tables.base.arrays import Floats
 from latency_tables.network import ops
 from latency_tables.network.blocks import Recipe, make_block
 from latency_tables.network.graph import Block
 from latency_tables.spaces.choices import Encoded
 from latency_tables.spaces.layout import Layout
-from latency_tables.table import Floats
 
 Matrix = sparse.csr_array
 K = TypeVar("K")

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from latency_tables.base.arrays import Floats
 from latency_tables.kernels.features import FEATURES, LIMITED, TERMS
-from latency_tables.table import Floats
 
 MAX_DEPTH = 12
 WORK_REACH = 16  # how many times the most work measured a kernel may do

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from latency_tables.digest import digest
-from latency_tables.models.graph import ModelGraph, Node
+from latency_tables.base.identifiers import digest
+from latency_tables.models.graph import ModelGraph, ModelNode
 
 JOINS_PREVIOUS, JOINS_NEXT = "(joins the kernel before)", "(joins the kernel after)"
 _POOLING = ("ceil", "counts_padding")
@@ -30,7 +30,7 @@ class State(NamedTuple):
 def context(graph: ModelGraph, at: int, states: list[State]) -> str:
     """Equal for nodes whose surroundings are of the same kinds, whatever their sizes."""
 
-    def around(node: Node, depth: int, forward: bool) -> object:
+    def around(node: ModelNode, depth: int, forward: bool) -> object:
         near = (
             [reader for tensor in node.outputs for reader in graph.readers[tensor][:4]]
             if forward
@@ -49,7 +49,7 @@ def facts(graph: ModelGraph, at: int, states: list[State]) -> set[str]:
     return {*_of_inputs(graph, node, states), *_of_settings(graph, node), *_of_readers(graph, node)}
 
 
-def _of_inputs(graph: ModelGraph, node: Node, states: list[State]) -> Iterator[str]:
+def _of_inputs(graph: ModelGraph, node: ModelNode, states: list[State]) -> Iterator[str]:
     sources = graph.variables(node)
     shapes = [graph.tensors[tensor].shape or () for tensor in sources]
     blocked = [states[tensor].blocked for tensor in sources]
@@ -83,7 +83,7 @@ def _of_inputs(graph: ModelGraph, node: Node, states: list[State]) -> Iterator[s
         yield "a constant" if fixed.size == 1 else f"weights of rank {len(fixed.shape or ())}"
 
 
-def _of_settings(graph: ModelGraph, node: Node) -> Iterator[str]:
+def _of_settings(graph: ModelGraph, node: ModelNode) -> Iterator[str]:
     settings = node.settings
     x, y = (graph.tensors[t[0]].shape or () if t else () for t in (node.inputs, node.outputs))
     for name in ("mode", "corners", "spatial", "axes", "order", "counts_padding", "ceil", "new"):
@@ -101,7 +101,7 @@ def _of_settings(graph: ModelGraph, node: Node) -> Iterator[str]:
                 yield f"groups in {multiple}s"
 
 
-def _of_readers(graph: ModelGraph, node: Node) -> Iterator[str]:
+def _of_readers(graph: ModelGraph, node: ModelNode) -> Iterator[str]:
     readers = [graph.nodes[at] for tensor in node.outputs for at in graph.readers[tensor][:8]]
     for reader in readers:
         yield f"before {reader.kind}"

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from latency_tables.base.arrays import Floats
 from latency_tables.kernels.fusion import Kernel
 from latency_tables.kernels.geometry import Geometry, geometry
 from latency_tables.models.graph import ModelGraph
-from latency_tables.table import Floats
 
 # What a family's linear estimate is made of.
 _TERMS = (

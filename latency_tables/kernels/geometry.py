@@ -6,7 +6,7 @@ from math import prod
 from typing import Any
 
 from latency_tables.kernels.fusion import Kernel
-from latency_tables.models.graph import Dims, ModelGraph, Node, Tensor, spell
+from latency_tables.models.graph import Dims, ModelGraph, ModelNode, Tensor, spell
 
 _PRODUCTS = ("Gemm", "MatMul", "MatMulInteger", "QLinearMatMul", "FULLY_CONNECTED", "BATCH_MATMUL")
 _RECURRENT = ("LSTM", "GRU", "RNN", "UNIDIRECTIONAL_SEQUENCE_LSTM")
@@ -46,7 +46,7 @@ class Geometry:
         )
 
 
-def does_arithmetic(node: Node) -> bool:
+def does_arithmetic(node: ModelNode) -> bool:
     return "groups" in node.settings or node.kind in _PRODUCTS
 
 
@@ -54,7 +54,7 @@ def geometry(graph: ModelGraph, kernel: Kernel) -> tuple[str, Geometry | None]:
     """Its family, and None in the place of the rest where a shape depends on the data."""
     node = graph.nodes[kernel.main]
     if kernel.converts is not None:
-        node = Node(node.name, "", (kernel.converts,), (kernel.converts,), {})
+        node = ModelNode(node.name, "", (kernel.converts,), (kernel.converts,), {})
     g = _operands(graph, node)
     if not g.sources or any(t.shape is None for t in (*g.sources, *g.constants, *g.results)):
         return kernel.name, None
@@ -89,7 +89,7 @@ def geometry(graph: ModelGraph, kernel: Kernel) -> tuple[str, Geometry | None]:
     return " ".join(filter(None, [name, *g.words, mode, _precision(g)])), g
 
 
-def _operands(graph: ModelGraph, node: Node) -> Geometry:
+def _operands(graph: ModelGraph, node: ModelNode) -> Geometry:
     sources = graph.variables(node) or list(node.inputs)
     constants = [tensor for tensor in node.inputs if graph.tensors[tensor].constant]
     # Quantised weights reach it through a node of their own.
@@ -108,7 +108,7 @@ def _image(shape: Dims, channels_last: bool) -> tuple[int, int, tuple[int, int]]
     return shape[0], channels, (prod(sides[:-1]), sides[-1])
 
 
-def _slide(g: Geometry, node: Node, rank: int) -> None:
+def _slide(g: Geometry, node: ModelNode, rank: int) -> None:
     settings: dict[str, Any] = node.settings
     sides, g.groups = [1, *settings["kernel"]], max(settings["groups"], 1)
     g.window = max(prod(sides[:-1]), 1), max(sides[-1], 1)
@@ -127,7 +127,7 @@ def _slide(g: Geometry, node: Node, rank: int) -> None:
     g.words += [f"{rank - 2}D"] * (rank != 4)
 
 
-def _multiply(g: Geometry, node: Node, x: Dims, y: Dims) -> None:
+def _multiply(g: Geometry, node: ModelNode, x: Dims, y: Dims) -> None:
     depth = x[0] if node.settings.get("mode", "0").startswith("1") else x[-1]
     if node.kind == "FULLY_CONNECTED" and g.constants:  # which flattens its input as it needs
         depth = (g.constants[0].shape or x)[-1]

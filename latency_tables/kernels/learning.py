@@ -11,12 +11,12 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.feature_extraction import DictVectorizer
 from sklearn.tree import DecisionTreeClassifier
 
+from latency_tables.base.arrays import Floats
 from latency_tables.kernels.costs import MAX_DEPTH, OFFSET_MS, WORK_REACH, Cost
 from latency_tables.kernels.facts import JOINS_NEXT, JOINS_PREVIOUS, Fate
 from latency_tables.kernels.features import LIMITED, MACS, TERMS, WEIGHTS, WORK, Described
 from latency_tables.kernels.fusion import Rule
 from latency_tables.kernels.observing import Observed
-from latency_tables.table import Floats
 
 MIN_KERNELS = 8  # of a family, for it to be priced without --cover
 _ROUGH_KERNELS, _PACE_VISITS = 4000, 41

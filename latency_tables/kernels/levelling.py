@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from latency_tables.base.arrays import Floats
 from latency_tables.kernels.costs import OFFSET_MS
 from latency_tables.kernels.features import READS, REUSE, WEIGHTS, WRITES
 from latency_tables.kernels.observing import Observed
-from latency_tables.table import Floats
 
 _KNOTS = np.log([2e5, 2e6, 8e6, 3e7])  # sizes of a model, in weights
 _CACHED_WEIGHTS = 2e5  # about what stays in a core's own cache while a kernel is timed alone

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from latency_tables.base.arrays import Floats
 from latency_tables.kernels.facts import JOINS_NEXT, JOINS_PREVIOUS, Fate, State, facts
 from latency_tables.kernels.features import Described, describe
 from latency_tables.kernels.fusion import TO_BLOCKED, TO_PLAIN, fuse
 from latency_tables.kernels.geometry import does_arithmetic
 from latency_tables.models.graph import ModelGraph
-from latency_tables.table import Floats
 
 Profile = list[dict[str, Any]]  # of `wire.KernelTime`
 

@@ -12,10 +12,10 @@ from latency_tables.errors import InputError
 from latency_tables.lowering import fragments
 from latency_tables.lowering import quantisation as q
 from latency_tables.lowering.layers import INPUT, Layer, Tensor, Weights, folded, fused, pieces
+from latency_tables.lowering.protobuf import field_header
 from latency_tables.network import ops
 from latency_tables.network.graph import Network
 from latency_tables.network.ops import Shape
-from latency_tables.protobuf import field_header
 
 # onnx's own defaults are newer than onnxruntime accepts.
 IR_VERSION, OPSET = 10, 17

@@ -28,7 +28,7 @@ class Tensor(NamedTuple):
         return prod(self.shape or ())
 
 
-class Node(NamedTuple):
+class ModelNode(NamedTuple):
     name: str
     kind: str  # as the format names it
     inputs: Dims  # indices of tensors
@@ -42,7 +42,7 @@ class ModelGraph:
     """Nodes are in running order. Those that a runtime works out once, at loading, are left out."""
 
     format: str
-    nodes: list[Node]
+    nodes: list[ModelNode]
     tensors: list[Tensor]
     inputs: dict[str, int]
     outputs: list[int]
@@ -63,7 +63,7 @@ class ModelGraph:
     def input_shapes(self) -> dict[str, list[int]]:
         return {name: list(self.tensors[at].shape or ()) for name, at in self.inputs.items()}
 
-    def variables(self, node: Node) -> list[int]:
+    def variables(self, node: ModelNode) -> list[int]:
         """Its inputs that are not weights."""
         return [tensor for tensor in node.inputs if not self.tensors[tensor].constant]
 
@@ -74,7 +74,7 @@ class ModelGraph:
     def from_plain(cls, plain: list[Any]) -> "ModelGraph":
         """From `plain` after a trip through JSON."""
         model_format, nodes, tensors, inputs, outputs = plain
-        nodes = [Node(name, kind, tuple(x), tuple(y), how) for name, kind, x, y, how in nodes]
+        nodes = [ModelNode(name, kind, tuple(x), tuple(y), how) for name, kind, x, y, how in nodes]
         tensors = [Tensor(None if dims is None else tuple(dims), *rest) for dims, *rest in tensors]
         return cls(model_format, nodes, tensors, inputs, outputs)
 

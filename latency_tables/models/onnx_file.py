@@ -8,10 +8,10 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 from onnx import inliner
 
-from latency_tables.disk import Content
+from latency_tables.base.disk import Content
 from latency_tables.errors import InputError, excerpt
+from latency_tables.lowering.protobuf import without_large
 from latency_tables.models.graph import MAX_NODES
-from latency_tables.protobuf import without_large
 
 _GRAPH, _INITIALIZER = onnx.ModelProto.GRAPH_FIELD_NUMBER, onnx.GraphProto.INITIALIZER_FIELD_NUMBER
 

@@ -10,14 +10,14 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, TensorProto, helper, numpy_helper, shape_inference
 
-from latency_tables.digest import digest
+from latency_tables.base.identifiers import digest
 from latency_tables.errors import InputError, excerpt
 from latency_tables.models import onnx_file
 from latency_tables.models.graph import (
     Declared,
     Dims,
     ModelGraph,
-    Node,
+    ModelNode,
     Shapes,
     Tensor,
     settle_shapes,
@@ -122,7 +122,7 @@ class _Reader:
             return index[name]
 
         inputs = {name: tensor(name) for name in self._shapes}
-        nodes: list[Node] = []
+        nodes: list[ModelNode] = []
         made: dict[tuple[Any, ...], Dims] = {}
         for node in self._model.graph.node:
             sources = [name for name in (*node.input, *_captured(node)) if name]
@@ -142,7 +142,7 @@ class _Reader:
                 x, y = tuple(map(tensor, sources)), tuple(map(tensor, results))
                 twin = kind, x, len(y), *(each.SerializeToString() for each in node.attribute)
                 if made.setdefault(twin, y) == y or node.op_type in _NEVER_FOLDED:
-                    nodes.append(Node(node.name, kind, x, y, self._settings(node)))
+                    nodes.append(ModelNode(node.name, kind, x, y, self._settings(node)))
                 else:  # a runtime computes it once
                     index |= zip(results, made[twin], strict=True)
         outputs = [tensor(each.name) for each in self._model.graph.output]

@@ -7,7 +7,7 @@ from typing import Any
 
 from ai_edge_litert import schema_py_generated as schema
 
-from latency_tables.disk import Content
+from latency_tables.base.disk import Content
 from latency_tables.errors import InputError
 from latency_tables.lowering.tflite_file import packed
 from latency_tables.models.graph import (
@@ -15,7 +15,7 @@ from latency_tables.models.graph import (
     Declared,
     Dims,
     ModelGraph,
-    Node,
+    ModelNode,
     Shapes,
     Tensor,
     is_open,
@@ -130,7 +130,7 @@ def _read(model: Any) -> tuple[ModelGraph, list[int]]:
         listed = stored[x[1]] if len(x) > 1 and tensors[x[1]].dtype == "int32" else None
         operand = [] if listed is None else memoryview(bytes(listed[:64])).cast("i").tolist()
         settings = _settings(kind, operator.builtinOptions, [tensors[t] for t in x], operand)
-        nodes.append(Node(name, kind, x, y, settings))
+        nodes.append(ModelNode(name, kind, x, y, settings))
         operators.append(at)
     outputs = list(_ints(main.outputs))
     return ModelGraph("tflite", nodes, tensors, _input_names(model), outputs), operators
@@ -159,7 +159,7 @@ def _settings(kind: str, options: Any, x: list[Tensor], operand: list[int]) -> d
     return {}
 
 
-def kernels(model: Any) -> Iterator[tuple[list[Node], Dims, bytes]]:
+def kernels(model: Any) -> Iterator[tuple[list[ModelNode], Dims, bytes]]:
     """Each kernel's nodes, its output's shape, and a model that holds only it."""
     graph, operators = _read(model)
     leading: dict[int, list[int]] = {}

@@ -6,7 +6,7 @@ from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
-from latency_tables.digest import digest
+from latency_tables.base.identifiers import digest
 from latency_tables.errors import InputError
 from latency_tables.network.ops import Op, Shape, describe_op, read_op
 from latency_tables.network.swaps import read_swaps, swapped

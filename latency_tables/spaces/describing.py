@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, ValidationError
 
-from latency_tables.digest import SPACE_NAME
+from latency_tables.base.identifiers import SPACE_NAME
 from latency_tables.errors import InputError, excerpt, listing
 from latency_tables.kernels import OPS
 from latency_tables.network import ops, steps
 from latency_tables.network.blocks import BLOCK_TYPES, DEFINITION, make_block
 from latency_tables.spaces import slots
-from latency_tables.spaces.catalog import is_space
+from latency_tables.spaces.builtin_spaces import is_space
 from latency_tables.spaces.layout import lay_out
 from latency_tables.spaces.space import Space
 from latency_tables.spaces.spelling import RESOLUTION_KEYS

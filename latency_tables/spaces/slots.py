@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from latency_tables.digest import digest
+from latency_tables.base.identifiers import digest
 from latency_tables.errors import InputError, listing
 from latency_tables.network.blocks import BLOCK_TYPES, DEFINITION, Recipe
 from latency_tables.network.ops import Shape
@@ -53,7 +53,11 @@ class Slot:
             return None
         params = self.fixed | {name: v[codes[at]] for name, (at, v) in self.chosen.items()}
         params |= params.pop("variant", {})
-        block = params.pop("block")
+        return self.recipe_of(params.pop("block"), params, shape)
+
+    def recipe_of(self, block: str, params: dict[str, Any], shape: Shape) -> Recipe:
+        """Returns the recipe of a block. A block of the user's own gets its definition added."""
+        params = dict(params)
         if self.definitions:
             found = self.definitions.get(block) or self.definitions.get(
                 export_key(block, params, shape)

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from latency_tables.digest import digest
+from latency_tables.base.identifiers import digest
 from latency_tables.errors import InputError, listing
 from latency_tables.network.blocks import Recipe, make_block, make_network
 from latency_tables.network.graph import Counts, Network
@@ -111,6 +111,10 @@ class Space:
     def input_shape(self, resolution: int) -> Shape:
         sizes = self.spec.get("input") or (self.spec["channels"], "r", "r")
         return tuple(resolution if size == "r" else int(size) for size in sizes)
+
+    def recipe(self, block: str, params: dict[str, Any], shape: Shape) -> Recipe:
+        """Returns the whole recipe of a block that a table's row shows."""
+        return self.slots[0].recipe_of(block, params, shape)
 
     def at(self, resolutions: Iterable[int] | None) -> "Space":
         """The same space, sampling other resolutions."""

@@ -12,7 +12,7 @@ from pfnas_client.cli.connecting import open_server, open_space
 
 def spaces(as_json: o.AsJson = False, server: o.Server = None) -> None:
     """List the search spaces."""
-    from latency_tables.spaces.catalog import describe_spaces
+    from latency_tables.spaces.builtin_spaces import describe_spaces
 
     if server:
         with open_server(server) as client:
@@ -63,8 +63,8 @@ def model(
     as_json: o.AsJson = False,
 ) -> None:
     """Write an arch as .onnx or .tflite, with the untrained weights it is timed with."""
-    from latency_tables.disk import write_whole
-    from latency_tables.lowering.files import model_bytes
+    from latency_tables.base.disk import write_whole
+    from latency_tables.lowering.model_file import model_bytes
 
     if precision not in ("fp32", "fp16", "int8"):
         raise InputError(f"unknown precision {precision!r}; there are fp32, fp16, int8")

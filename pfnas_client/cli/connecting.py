@@ -10,7 +10,7 @@ from latency_tables.errors import InputError
 
 if TYPE_CHECKING:
     from latency_tables import Space, Table
-    from latency_tables.table_file import AnyTable
+    from latency_tables.tables.file import AnyTable
     from pfnas_client.client import Client
 
 # With a server these choose among the targets its agents have offered.
@@ -55,8 +55,8 @@ def open_device(
 
 def open_space(name: str, server: str | None = None) -> "Space":
     """A server may know a name that this machine does not."""
-    from latency_tables.spaces.catalog import is_space
-    from latency_tables.spaces.files import get_space, is_space_file
+    from latency_tables.spaces.builtin_spaces import is_space
+    from latency_tables.spaces.loading import get_space, is_space_file
 
     if not (is_space(name) or is_space_file(name)):
         if Path(name).is_file():
@@ -78,8 +78,8 @@ def for_archs(table: "AnyTable", space: "Space | None") -> "Table":
 
 
 def open_table(name: str, server: str | None) -> "AnyTable":
-    from latency_tables.models.files import is_model_path
-    from latency_tables.table_file import load_table
+    from latency_tables.models.loading import is_model_path
+    from latency_tables.tables.file import load_table
 
     if re.fullmatch("[0-9a-f]{16}", name) and not Path(name).exists():
         with open_server(server) as client:
@@ -105,8 +105,8 @@ def settings_for(
     models: list[Path], given: dict[str, Any], remote: bool, timing_them: bool = True
 ) -> dict[str, Any]:
     """The runtime follows from the files, which are checked before anything starts."""
-    from latency_tables.disk import read_start
-    from latency_tables.models.files import format_of
+    from latency_tables.base.disk import read_start
+    from latency_tables.models.loading import format_of
 
     formats = {format_of(read_start(model, 8)) for model in models}
     if len(formats) > 1:

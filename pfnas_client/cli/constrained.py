@@ -65,7 +65,7 @@ def cnas(
     After an interruption, or with more --evaluations, the same command carries on.
     """
     from latency_tables import Table
-    from latency_tables.spaces.catalog import plain_name
+    from latency_tables.spaces.builtin_spaces import plain_name
     from latency_tables.spaces.variants import changed
     from pfnas_client import cnas as library
     from pfnas_client.cnas.plot import plot_front

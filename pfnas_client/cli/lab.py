@@ -70,9 +70,9 @@ def agent(
         worker = Agent(server, measurer, os.environ.get("LATLAB_TOKEN"))
         target = worker.register()
         out.emit(
-            {"id": target.id} | target.model_dump(),
+            {"id": target.id} | target.settings(),
             as_json,
-            out.describe_target(target.model_dump()),
+            out.describe_target(target.settings()),
         )
         try:
             worker.run()

@@ -15,7 +15,7 @@ from pfnas_client.cli.connecting import (
 )
 
 if TYPE_CHECKING:
-    from latency_tables.table_file import AnyTable
+    from latency_tables.tables.file import AnyTable
     from pfnas_client.client import Client
 
 
@@ -76,7 +76,7 @@ def check(
 
     It measures a few nets, with the table's own settings unless told otherwise.
     """
-    from latency_tables import checking
+    from latency_tables.building import checking
 
     loaded = open_table(table, server)
     if server and not device and loaded.target and loaded.target["device"] != "local":
@@ -96,7 +96,7 @@ def check(
     changed = {
         key: [then[key], now[key]]
         for key in then
-        if key != "device" and now.get(key, then[key]) != then[key]
+        if key not in ("device", "abilities") and now.get(key, then[key]) != then[key]
     }
     for key, (old, new) in changed.items():
         out.say(f"This is not the table's target: {key} is {new}, and was {old}.")
@@ -116,7 +116,8 @@ def _measure_again(
     table: "AnyTable", client: "Client", how: dict[str, Any]
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     """What the table says of a few nets, and what they take now."""
-    from latency_tables import Table, checking
+    from latency_tables import Table
+    from latency_tables.building import checking
 
     how |= {"visits": checking.VISITS, "fresh": True}
     if isinstance(table, Table):

@@ -133,7 +133,7 @@ def read_resolutions(text: str | None) -> list[int] | None:
 
 def read_arch(space: "Space", given: str) -> "Arch":
     """One arch, or a search's file of one."""
-    from latency_tables.records import read_records
+    from latency_tables.exchange.records import read_records
 
     if given.lower().endswith(".json"):
         return space.decode(read_records(Path(given), space).nets)[0]
@@ -142,8 +142,8 @@ def read_arch(space: "Space", given: str) -> "Arch":
 
 def read_models(given: list[str], file: Path | None, shapes: list[str] | None) -> list[Path]:
     """The arguments as model files, or none if they are a space and its archs."""
-    from latency_tables.models.files import is_model_path
-    from latency_tables.spaces.files import is_space_file
+    from latency_tables.models.loading import is_model_path
+    from latency_tables.spaces.loading import is_space_file
 
     models = [text for text in given if is_model_path(text)]
     if models and (file or len(models) < len(given)):
@@ -164,7 +164,7 @@ def read_archs(
     """Those on the command line, then those in the file, with where each came from."""
     import numpy as np
 
-    from latency_tables.records import read_records
+    from latency_tables.exchange.records import read_records
 
     if not archs and not file:
         raise InputError("give an arch or --file; `latlab sample SPACE` prints some")

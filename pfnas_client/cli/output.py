@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from latency_tables.errors import InputError, NotCoveredError
 
 if TYPE_CHECKING:
-    from latency_tables.table_file import AnyTable
+    from latency_tables.tables.file import AnyTable
 
 _LINE_EVERY_S = 5.0
 _LATENCY = ("latency_ms", "low_ms", "high_ms")
@@ -111,21 +111,22 @@ def describe_target(target: dict[str, Any]) -> str:
 
 
 def check_outputs(output: Path, report: Path | None, *inputs: Path) -> None:
-    from latency_tables.disk import require_writable
+    from latency_tables.base.disk import require_writable
 
     require_writable(output)
     for other in (*inputs, *filter(None, [report])):
         if other.resolve() == output.resolve():
             raise InputError(f"-o {output} would overwrite {other}")
     if report:
-        from latency_tables.report import require_picture
+        from latency_tables.exchange.report import require_picture
 
         require_picture(report)
 
 
 def claim_folder(folder: Path, own_file: str) -> None:
     """Makes a search's folder, unless another kind of search has its results there."""
-    from latency_tables.disk import make_folder, require_writable
+    from latency_tables.base.disk import require_writable
+    from latency_tables.base.outputs import make_folder
 
     if (folder / "results.json").exists() and not (folder / own_file).exists():
         raise InputError(f"{folder} holds other results; choose another -o")
@@ -137,7 +138,7 @@ def write_winners(
     folder: Path, named: dict[Any, dict[str, Any]], results: list[dict[str, Any]]
 ) -> None:
     """Winners of an earlier search in this folder are removed."""
-    from latency_tables.disk import write_whole
+    from latency_tables.base.disk import write_whole
 
     for stale in folder.glob("winner-[0-9]*.json") if (folder / "results.json").exists() else ():
         stale.unlink()
@@ -149,11 +150,11 @@ def write_winners(
 
 def deliver(table: "AnyTable", output: Path, report: Path | None, as_json: bool) -> None:
     """Saves a new table and says how good it is."""
-    from latency_tables.table_file import save_table
+    from latency_tables.tables.file import save_table
 
     save_table(table, output)
     if report:
-        from latency_tables.report import write_report
+        from latency_tables.exchange.report import write_report
 
         write_report(table, report)
     summary = table.summary()

@@ -67,8 +67,8 @@ def fit(
 
     It covers the resolutions in the file, unless --resolutions says otherwise.
     """
+    from latency_tables.exchange.records import read_records
     from latency_tables.fitting.from_measurements import fit_table
-    from latency_tables.records import read_records
 
     out.check_outputs(output, report, file)
     family = open_space(space)
@@ -92,7 +92,7 @@ def import_(
     as_json: o.AsJson = False,
 ) -> None:
     """Read a table in the ofa, proxyless or nsganetv2 format."""
-    from latency_tables.formats.peers import import_path
+    from latency_tables.exchange.peers import import_path
 
     out.check_outputs(output, None, path)
     out.deliver(
@@ -112,8 +112,9 @@ def export(
     server: o.Server = None,
 ) -> None:
     """Write a table in another format."""
-    from latency_tables.disk import make_folder, write_whole
-    from latency_tables.formats import export_files
+    from latency_tables.base.disk import write_whole
+    from latency_tables.base.outputs import make_folder
+    from latency_tables.exchange.formats import export_files
 
     loaded, written = open_table(table, server), [output]
     if space:
@@ -123,7 +124,7 @@ def export(
     if output.resolve() == Path(table).resolve():
         raise InputError(f"-o {output} would overwrite the table itself")
     if format.lower() == "picture":
-        from latency_tables.report import write_report
+        from latency_tables.exchange.report import write_report
 
         write_report(loaded, output)
     else:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from latency_tables.extras import require
+from latency_tables.base.extras import require
 from pfnas_client.cli import options as o
 from pfnas_client.cli import output as out
 from pfnas_client.cli.connecting import open_space

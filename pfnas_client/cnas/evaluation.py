@@ -9,8 +9,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from latency_tables.base.extras import require
 from latency_tables.errors import LatlabError, ServerError
-from latency_tables.extras import require
 from latency_tables.spaces.space import Space
 from pfnas_client.search.accuracy import Accuracy, Source, SourceOptions, open_accuracy
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from latency_tables.base.arrays import Floats
 from latency_tables.errors import InputError, excerpt, listing
 from latency_tables.spaces.choices import Encoded
 from latency_tables.spaces.space import Space
-from latency_tables.table import Floats
-from latency_tables.table_file import AnyTable
+from latency_tables.tables.file import AnyTable
 from pfnas_client.search.costs import Cost
 
 PENALTY = 1e10

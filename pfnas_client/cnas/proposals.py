@@ -11,8 +11,8 @@ from pymoo.core.problem import Problem
 from pymoo.operators.crossover.pntx import TwoPointCrossover
 from pymoo.optimize import minimize
 
+from latency_tables.base.arrays import Floats
 from latency_tables.spaces.choices import Encoded
-from latency_tables.table import Floats
 from pfnas_client.cnas.limits import Limits
 
 Config.warnings["not_compiled"] = False  # it would print on stdout

@@ -12,11 +12,11 @@ import numpy as np
 from pymoo.util.nds.non_dominated_sorting import NonDominatedSorting
 from threadpoolctl import threadpool_limits
 
-from latency_tables.digest import digest
-from latency_tables.disk import read_bytes, write_whole
+from latency_tables.base.arrays import Floats
+from latency_tables.base.disk import read_bytes, write_whole
+from latency_tables.base.identifiers import digest
 from latency_tables.errors import InputError, MeasurementError, listing
 from latency_tables.spaces.choices import Encoded
-from latency_tables.table import Floats
 from pfnas_client.cnas import proposals
 from pfnas_client.cnas.evaluation import Evaluation, evaluator
 from pfnas_client.cnas.limits import Limits

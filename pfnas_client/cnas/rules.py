@@ -4,7 +4,7 @@ from pathlib import Path
 
 import yaml
 
-from latency_tables.disk import read_text
+from latency_tables.base.disk import read_text
 from latency_tables.errors import InputError
 
 

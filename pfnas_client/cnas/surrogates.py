@@ -12,8 +12,8 @@ from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 from sklearn.model_selection import KFold
 from sklearn.neural_network import MLPRegressor
 
+from latency_tables.base.arrays import Floats
 from latency_tables.fitting.judging import kendall_tau
-from latency_tables.table import Floats
 
 Predict = Callable[[Floats], Floats]
 

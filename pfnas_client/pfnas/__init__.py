@@ -1,6 +1,6 @@
 """PFNAS: train once, then get a net for any budget."""
 
-from latency_tables.extras import require
+from latency_tables.base.extras import require
 
 require("torch", "PFNAS")
 

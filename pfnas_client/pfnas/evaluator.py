@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from latency_tables.base.arrays import Floats
 from latency_tables.spaces.choices import Encoded
 from latency_tables.spaces.space import Space
-from latency_tables.table import Floats
 from pfnas_client.pfnas.controller import blend
 from pfnas_client.search.evolution import Triplets
 from pfnas_client.search.features import decision_sizes, one_hot

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from latency_tables.disk import read_bytes, write_whole
+from latency_tables.base.disk import read_bytes, write_whole
 from latency_tables.errors import InputError, LatlabError
 from latency_tables.spaces.space import Space
-from latency_tables.table_file import MAX_TABLE_BYTES, parse_table
+from latency_tables.tables.file import MAX_TABLE_BYTES, parse_table
 from pfnas_client.pfnas.controller import Controller
 from pfnas_client.pfnas.frontier import Frontier
 from pfnas_client.search.accuracy import Source, open_accuracy

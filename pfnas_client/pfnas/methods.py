@@ -10,10 +10,11 @@ import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
+from latency_tables.base.arrays import Floats
 from latency_tables.errors import InputError, listing
 from latency_tables.spaces.choices import Encoded
 from latency_tables.spaces.space import Space
-from latency_tables.table import Floats, Table
+from latency_tables.tables.block_table import Table
 from pfnas_client.pfnas import training
 from pfnas_client.pfnas.controller import Controller
 from pfnas_client.pfnas.evaluator import Evaluator

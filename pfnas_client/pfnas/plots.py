@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from latency_tables.report import save_picture
+from latency_tables.exchange.report import save_picture
 from pfnas_client.pfnas.frontier import Frontier, Result
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from latency_tables.errors import InputError, MeasurementError, listing
+from latency_tables.exchange.records import read_records
 from latency_tables.fitting.from_measurements import fit_table
-from latency_tables.records import read_records
 from latency_tables.spaces.space import Space
-from latency_tables.table import Table
+from latency_tables.tables.block_table import Table
 from pfnas_client.pfnas.verification import Measure
 from pfnas_client.search import accuracy
 from pfnas_client.search.evolution import Triplets

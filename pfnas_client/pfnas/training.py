@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from latency_tables.base.arrays import Floats
 from latency_tables.spaces.choices import Encoded
-from latency_tables.table import Floats
 from pfnas_client.pfnas.controller import Controller
 from pfnas_client.pfnas.evaluator import Evaluator
 from pfnas_client.search.accuracy import Accuracy

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from latency_tables.base.arrays import Floats
+from latency_tables.base.extras import require
 from latency_tables.errors import InputError, excerpt, listing
-from latency_tables.extras import require
-from latency_tables.records import Records, read_records
+from latency_tables.exchange.records import Records, read_records
 from latency_tables.spaces.choices import Encoded
 from latency_tables.spaces.space import Space
-from latency_tables.table import Floats
 from pfnas_client.search import SOURCES
 
 Score = Callable[[Encoded], Floats]

@@ -4,13 +4,14 @@ from functools import cached_property
 
 import numpy as np
 
+from latency_tables.base.arrays import Floats
 from latency_tables.errors import InputError, listing
 from latency_tables.network.graph import Counts
 from latency_tables.spaces.choices import Encoded
 from latency_tables.spaces.counting import Counter
 from latency_tables.spaces.layout import lay_out
 from latency_tables.spaces.space import Space
-from latency_tables.table import Floats, Table
+from latency_tables.tables.block_table import Table
 
 # kind: (unit, the count it is made of, the factor from that count to the unit)
 KINDS = {

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from latency_tables.base.arrays import Floats
 from latency_tables.spaces.choices import Encoded
-from latency_tables.table import Floats
 from pfnas_client.search.accuracy import Score
 from pfnas_client.search.costs import Cost
 

@@ -7,11 +7,12 @@ import httpx
 import numpy as np
 import torch
 
-from latency_tables.disk import make_folder, write_whole
+from latency_tables.base.arrays import Floats
+from latency_tables.base.disk import write_whole
+from latency_tables.base.outputs import make_folder
 from latency_tables.errors import InputError, listing
 from latency_tables.spaces.choices import Encoded
 from latency_tables.spaces.space import Space
-from latency_tables.table import Floats
 from pfnas_client.home import home
 from pfnas_client.search.features import one_hot
 

@@ -4,11 +4,11 @@ import numpy as np
 from sklearn.linear_model import RidgeCV
 from sklearn.preprocessing import PolynomialFeatures, StandardScaler
 
+from latency_tables.base.arrays import Floats
 from latency_tables.spaces.choices import Encoded
 from latency_tables.spaces.counting import Counter
 from latency_tables.spaces.layout import lay_out
 from latency_tables.spaces.space import Space
-from latency_tables.table import Floats
 from pfnas_client.search.features import one_hot
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from latency_tables.disk import write_whole
+from latency_tables.base.disk import write_whole
 from latency_tables.errors import InputError
 from latency_tables.spaces.space import Space
 from pfnas_client.training.supernet import Supernet, from_ofa

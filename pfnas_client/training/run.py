@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from latency_tables.disk import make_folder, require_writable, write_whole
+from latency_tables.base.disk import require_writable, write_whole
+from latency_tables.base.outputs import make_folder
 from latency_tables.errors import InputError, listing
-from latency_tables.lowering.files import can_write, model_bytes
+from latency_tables.lowering.model_file import can_write, model_bytes
 from latency_tables.spaces.space import Arch, Space
 from latency_tables.spaces.variants import changed
 from pfnas_client.training import checkpoints, loop

@@ -12,12 +12,12 @@ from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.concurrency import run_in_threadpool
 
-from latency_tables import wire
+from latency_tables.building.random_nets import for_target
 from latency_tables.errors import ConflictError, ForbiddenError, InputError, LatlabError
-from latency_tables.kernels.random_nets import for_target
-from latency_tables.lowering.files import model_bytes
+from latency_tables.lowering.model_file import model_bytes
 from latency_tables.network.blocks import Recipe, make_block
 from latency_tables.network.graph import Network
+from latency_tables.protocol import messages
 from profiler_server import benchmarks, devices, queue
 from profiler_server.lab import Lab
 from profiler_server.routes.plumbing import Id, lab_of, make_router, reply
@@ -42,7 +42,7 @@ def _own_target(request: Request, db: sa.Connection, target_id: str) -> devices.
 
 
 @router.post("/agent/targets", response_model=dict[str, str])
-def register(request: Request, body: wire.Registration) -> Response:
+def register(request: Request, body: messages.Registration) -> Response:
     """Announces what an agent runs, which becomes its device's default target."""
     _require_own(request, body.target.device)
     lab = lab_of(request)
@@ -52,7 +52,7 @@ def register(request: Request, body: wire.Registration) -> Response:
     log.info(
         "%s joined as %s",
         body.target.device,
-        devices.describe(body.target.id, body.target.model_dump()),
+        devices.describe(body.target.id, body.target.settings()),
     )
     return reply({"target": body.target.id})
 
@@ -67,9 +67,9 @@ def leave(request: Request, id: Id) -> None:
 
 
 @router.post(
-    "/agent/leases", response_model=wire.Lease, responses={204: {"description": "No work"}}
+    "/agent/leases", response_model=messages.Lease, responses={204: {"description": "No work"}}
 )
-async def lease(request: Request, body: wire.LeaseRequest) -> Response:
+async def lease(request: Request, body: messages.LeaseRequest) -> Response:
     """Takes a batch of work, waiting up to `wait_s` for some."""
     lab = lab_of(request)
     lease_s, attempts = lab.options.lease_s, itertools.count()
@@ -103,7 +103,7 @@ def _block_json(recipe: Recipe) -> bytes:
 
 
 def _lease_json(lab: Lab, leased: queue.Leased, target: dict[str, Any]) -> bytes:
-    """A `wire.Lease`, joined from each block's JSON, which is written only once."""
+    """A `messages.Lease`, joined from each block's JSON, which is written only once."""
     space, items = cache(lambda: lab.spaces.of_job(leased.job.space, leased.job.space_id)), []
     for item in leased.items:
         head = {"id": item.id, "by_kernel": item.role == "profile"}
@@ -111,10 +111,16 @@ def _lease_json(lab: Lab, leased: queue.Leased, target: dict[str, Any]) -> bytes
             drawn = item.recipe.get("random") and {
                 "network": for_target(item.label, target).describe()
             }
-            items.append(pydantic_core.to_json(head | (drawn or item.recipe)))
+            items.append(
+                pydantic_core.to_json(
+                    head
+                    | (drawn or item.recipe)
+                    | {"kind": "model" if "model" in item.recipe else "network"}
+                )
+            )
             continue
         recipes = [Recipe.of(*item.recipe)] if item.recipe else space().parse(item.label).recipes()
-        opening = pydantic_core.to_json(head | {"inner": bool(item.recipe)})[:-1]
+        opening = pydantic_core.to_json(head | {"kind": "network", "inner": bool(item.recipe)})[:-1]
         items.append(b'%b,"network":[%b]}' % (opening, b",".join(map(_block_json, recipes))))
     fields = (leased.token.encode(), lab.options.lease_s, b",".join(items))
     return b'{"token":"%b","lease_s":%r,"items":[%b]}' % fields
@@ -132,7 +138,7 @@ def heartbeat(request: Request, token: Id) -> None:
 
 
 @router.post("/agent/leases/{token}/report", status_code=204)
-def report(request: Request, token: Id, body: wire.Report) -> None:
+def report(request: Request, token: Id, body: messages.Report) -> None:
     """Ends a lease. Sending it again, or after the lease was lost, changes nothing."""
     lab = lab_of(request)
     with lab.database.write() as db:
@@ -162,7 +168,7 @@ def download(request: Request, id: Id) -> Response:
 
 
 @router.post("/agent/model", responses=_A_FILE, response_class=Response)
-def model(body: wire.ModelRequest) -> Response:
+def model(body: messages.ModelRequest) -> Response:
     """Writes a model file for an agent that can run the format but not write it."""
     try:
         network = Network.read(body.network)

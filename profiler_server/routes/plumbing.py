@@ -16,7 +16,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.types import Message
 
 from latency_tables.errors import InputError, excerpt, listing
-from latency_tables.wire import MAX_WAIT_S
+from latency_tables.protocol.messages import MAX_WAIT_S
 from profiler_server.lab import Lab
 from profiler_server.routes.shapes import Problem
 

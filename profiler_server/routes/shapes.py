@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from latency_tables.models.graph import read_shapes
-from latency_tables.wire import Message, ModelId, Text
+from latency_tables.protocol.messages import Message, ModelId, Text
 
 MAX_BENCHMARK_ARCHS = 20_000
 MAX_LATENCY_ARCHS = 100_000

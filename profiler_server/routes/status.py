@@ -9,7 +9,7 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from latency_tables.spaces.catalog import describe_spaces
+from latency_tables.spaces.builtin_spaces import describe_spaces
 from profiler_server import devices
 from profiler_server.lab import Lab
 from profiler_server.routes.plumbing import lab_of, make_router, reply

@@ -9,14 +9,15 @@ from typing import Annotated, Any
 from fastapi import Query, Request, Response
 from starlette.concurrency import run_in_threadpool
 
-from latency_tables.digest import NAME
+from latency_tables.base.identifiers import NAME
 from latency_tables.errors import InputError, NotFoundError, excerpt, listing
-from latency_tables.formats import FORMATS, export_files, peers
+from latency_tables.exchange import peers
+from latency_tables.exchange.formats import FORMATS, export_files
 from latency_tables.kernels import OPS
-from latency_tables.spaces.catalog import is_space
+from latency_tables.spaces.builtin_spaces import is_space
 from latency_tables.spaces.space import Space
-from latency_tables.table import Table
-from latency_tables.table_file import AnyTable, parse_table
+from latency_tables.tables.block_table import Table
+from latency_tables.tables.file import AnyTable, parse_table
 from profiler_server import catalogue
 from profiler_server.lab import Lab
 from profiler_server.routes.plumbing import Id, lab_of, make_router, reply

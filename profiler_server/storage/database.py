@@ -10,8 +10,8 @@ import sqlalchemy as sa
 from filelock import FileLock
 from sqlalchemy.dialects import postgresql, sqlite
 
+from latency_tables.base.extras import missing
 from latency_tables.errors import InputError, ServerError
-from latency_tables.extras import missing
 
 HEAD = "0002"
 _MIGRATION_LOCK = 0x6C61746C6162

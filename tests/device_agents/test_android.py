@@ -7,7 +7,7 @@ from device_agents.runtimes.benchmark_model import read_transcript
 from device_agents.runtimes.phone_state import read_state
 from latency_tables import get_space, load_table
 from latency_tables.errors import DeviceUnavailableError, MeasurementError
-from latency_tables.wire import Item
+from latency_tables.protocol.messages import NetworkItem
 from tests.device_agents.test_runtimes import BLOCK
 from tests.support.processes import latlab
 
@@ -84,7 +84,7 @@ def test_a_hot_or_unplugged_phone_is_waited_for_and_no_item_fails(measurer, phon
 def test_cores_threads_and_the_binarys_hash_are_applied_and_pushes_are_small(measurer, phone):
     device = measurer(cores=[2, 3], threads=2, **phone.settings)
     largest = get_space("ofa-mbv3-w1.2").largest().network()
-    assert device.measure(Item(id=1, network=largest.describe())).visit
+    assert device.measure(NetworkItem(id=1, network=largest.describe())).visit
     assert phone.get("mask") == "c" and "--num_threads=2" in phone.get("flags")
     sha256 = hashlib.sha256(phone.benchmark_model.read_bytes()).hexdigest()
     assert device.target.details["benchmark_model_sha256"] == sha256

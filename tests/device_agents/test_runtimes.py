@@ -11,12 +11,14 @@ import torch
 from device_agents.runtimes.pytorch import wheel_advice
 from latency_tables import LatlabError, get_space
 from latency_tables.network.graph import Network
-from latency_tables.wire import Item
+from latency_tables.protocol.messages import NetworkItem
 
 NETWORK = get_space("ofa-mbv3-w1.0").at([64]).smallest().network()
-NET = Item(id=1, network=NETWORK.describe())
-BLOCK = Item(id=2, network=Network(NETWORK.blocks[4:5]).describe(), inner=True)
-NONSENSE = Item(id=3, network=[{"input": [3, 8, 8], "nodes": [["x", {"op": "Teleport"}, [0]]]}])
+NET = NetworkItem(id=1, network=NETWORK.describe())
+BLOCK = NetworkItem(id=2, network=Network(NETWORK.blocks[4:5]).describe(), inner=True)
+NONSENSE = NetworkItem(
+    id=3, network=[{"input": [3, 8, 8], "nodes": [["x", {"op": "Teleport"}, [0]]]}]
+)
 
 _TIMER = """
 import os, sys, time

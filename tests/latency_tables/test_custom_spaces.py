@@ -12,7 +12,7 @@ from torch import nn
 
 from latency_tables import LatlabError, get_space, load_table, save_table
 from latency_tables.errors import InputError
-from latency_tables.lowering.files import model_bytes
+from latency_tables.lowering.model_file import model_bytes
 from tests.latency_tables.test_lowering import assert_lowerings_agree
 from tests.support import simulated
 

@@ -4,9 +4,9 @@ from scipy.stats import spearmanr
 
 from latency_tables import get_space
 from latency_tables.errors import InputError, NotCoveredError
+from latency_tables.exchange.records import read_records
 from latency_tables.fitting.from_measurements import fit_table
 from latency_tables.fitting.judging import mean_error
-from latency_tables.records import read_records
 from tests.support import simulated
 
 

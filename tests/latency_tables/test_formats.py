@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from latency_tables import get_space
 from latency_tables.errors import InputError, NotCoveredError
-from latency_tables.formats import export_files, peers
-from latency_tables.table_file import parse_table
+from latency_tables.exchange import peers
+from latency_tables.exchange.formats import export_files
+from latency_tables.tables.file import parse_table
 from tests.latency_tables.test_table import exact_table
 from tests.support import ofa_package
 

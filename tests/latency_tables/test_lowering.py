@@ -15,7 +15,7 @@ from latency_tables.lowering.to_tflite import to_tflite
 from latency_tables.lowering.to_torch import to_torch, to_torch_folded
 from latency_tables.network import ops
 from latency_tables.network.graph import BlockBuilder, Network
-from latency_tables.spaces.catalog import space_names
+from latency_tables.spaces.builtin_spaces import space_names
 from tests.support import ofa_package
 
 

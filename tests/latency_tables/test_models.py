@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from latency_tables import get_space, read_model
+from latency_tables.building.random_nets import random_net
 from latency_tables.errors import InputError
-from latency_tables.kernels.random_nets import random_net
-from latency_tables.lowering.files import model_bytes
+from latency_tables.lowering.model_file import model_bytes
 from latency_tables.models import onnx_file, tflite_reader
-from latency_tables.models.files import checked_inputs, graph_of, whole_model
 from latency_tables.models.graph import read_shapes, settle_shapes
+from latency_tables.models.loading import checked_inputs, graph_of, whole_model
 from tests.support import models
 
 NET = get_space("cnas-small").smallest().network()

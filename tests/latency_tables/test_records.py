@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from latency_tables import get_space
 from latency_tables.errors import InputError
-from latency_tables.records import read_records
+from latency_tables.exchange.records import read_records
 
 SPACE = get_space("ofa-mbv3-w1.2")
 ARCHS = SPACE.sample(3, seed=0)

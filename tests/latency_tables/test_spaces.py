@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from latency_tables import LatlabError, get_space
 from latency_tables.errors import InputError
-from latency_tables.records import read_records
-from latency_tables.spaces.catalog import space_names
+from latency_tables.exchange.records import read_records
+from latency_tables.spaces.builtin_spaces import space_names
 from latency_tables.spaces.counting import count_many
 
 PFNAS_80 = (

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from latency_tables import LatlabError, cost_matrix, get_space, load_table, save_table
 from latency_tables.errors import InputError, NotCoveredError
-from latency_tables.spaces.catalog import space_names
+from latency_tables.spaces.builtin_spaces import space_names
 from latency_tables.spaces.layout import lay_out
-from latency_tables.table_file import make_table, parse_table, table_bytes
+from latency_tables.tables.file import make_table, parse_table, table_bytes
 from tests.support import simulated
 
 

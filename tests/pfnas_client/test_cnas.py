@@ -7,7 +7,7 @@ import pytest
 
 from latency_tables import get_space, save_table
 from latency_tables.errors import InputError, MeasurementError
-from latency_tables.records import read_records
+from latency_tables.exchange.records import read_records
 from latency_tables.spaces.counting import count_many
 from pfnas_client import cnas
 from pfnas_client.cnas.rules import read_rules

@@ -6,7 +6,7 @@ import torch
 
 from latency_tables import get_space, save_table
 from latency_tables.errors import InputError
-from latency_tables.formats.peers import import_path
+from latency_tables.exchange.peers import import_path
 from pfnas_client import pfnas
 from pfnas_client.pfnas.controller import blend
 from pfnas_client.pfnas.evaluator import dominates
@@ -165,7 +165,7 @@ def test_the_predictor_is_downloaded_once_and_checked(data, space, monkeypatch):
 def test_a_surrogate_of_measured_accuracies_ranks_other_nets(data):
     from scipy.stats import kendalltau
 
-    from latency_tables.records import read_records
+    from latency_tables.exchange.records import read_records
 
     space = get_space("ofa-mbv3-w1.0").at([224])
     source = open_accuracy(data / "dynast/mbnv3w10_evonsga2_acc_macs.csv", space)

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from latency_tables.base.typed_json import to_json
 from latency_tables.errors import InputError, LatlabError
-from latency_tables.table_file import table_bytes
-from latency_tables.wire import PROTOCOL
+from latency_tables.protocol.messages import PROTOCOL
+from latency_tables.tables.file import table_bytes
 from pfnas_client import Client
 from pfnas_client.embedded import private_server
 from profiler_server import guard, serving, tokens
@@ -17,7 +18,7 @@ from tests.support.processes import until
 
 
 def registration(device):
-    return {"protocol": PROTOCOL, "target": simulated.target().model_dump() | {"device": device}}
+    return {"protocol": PROTOCOL, "target": to_json(simulated.target()) | {"device": device}}
 
 
 def test_off_loopback_it_will_not_start_without_tokens(location, monkeypatch):

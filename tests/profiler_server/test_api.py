@@ -5,11 +5,12 @@ import zipfile
 
 import pytest
 
+from latency_tables.base.typed_json import to_json
 from latency_tables.errors import MeasurementError
+from latency_tables.exchange.formats import export_files
 from latency_tables.fitting.judging import mean_error
-from latency_tables.formats import export_files
-from latency_tables.table_file import table_bytes
-from latency_tables.wire import PROTOCOL
+from latency_tables.protocol.messages import PROTOCOL
+from latency_tables.tables.file import table_bytes
 from pfnas_client import Client
 from tests.support import ofa_package, simulated
 
@@ -60,7 +61,7 @@ def test_a_mixed_batch_gets_one_result_for_each_arch_in_order(http, agent, space
 def register(http, **changes):
     target = simulated.target(**changes)
     assert http.post(
-        "/agent/targets", json={"protocol": PROTOCOL, "target": target.model_dump()}
+        "/agent/targets", json={"protocol": PROTOCOL, "target": to_json(target)}
     ).is_success
     return target.id
 
@@ -165,7 +166,7 @@ def test_which_table_answers(http, table):
     assert ask().json()["table"] == "a" * 16
     assert ask(table="b" * 16).json()["high_ms"] is None
 
-    put("c", target=simulated.target(batch=8).model_dump())
+    put("c", target=to_json(simulated.target(batch=8)))
     assert ask().json()["table"] == "a" * 16
     assert ask(target='{"batch": 8}').json()["table"] == "c" * 16
     assert ask(batch=8).status_code == 422

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from latency_tables import LatlabError, get_space, load_table
 from latency_tables.errors import InputError, NotCoveredError
-from latency_tables.lowering.files import model_bytes
-from latency_tables.table_file import parse_table
+from latency_tables.lowering.model_file import model_bytes
+from latency_tables.tables.file import parse_table
 from pfnas_client import cnas
 from tests.support import kernels, models
 from tests.support.processes import latlab, latlab_json

@@ -10,7 +10,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from latency_tables.errors import BusyError, InputError
-from latency_tables.wire import Outcome, Visit
+from latency_tables.protocol.messages import Outcome, Visit
 from profiler_server import devices, queue
 from profiler_server.storage import schema
 from profiler_server.storage.database import Database

@@ -12,7 +12,7 @@ from device_agents.measurer import Measurer
 from device_agents.settings import Settings
 from latency_tables import get_space
 from latency_tables.errors import InputError, NotFoundError
-from latency_tables.lowering.files import model_bytes
+from latency_tables.lowering.model_file import model_bytes
 from latency_tables.lowering.to_tflite import written
 from pfnas_client import Client
 from profiler_server import confined, guard, uploads
@@ -139,7 +139,7 @@ class Counting(simulated.Measurer):
     blocks = 0
 
     def measure(self, item):
-        self.blocks += item.inner
+        self.blocks += item.kind == "network" and item.inner
         return super().measure(item)
 
 

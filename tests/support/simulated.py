@@ -7,12 +7,15 @@ from functools import lru_cache
 import numpy as np
 
 from device_agents.agent import Agent
+from latency_tables.base.typed_json import from_json, to_json
+from latency_tables.building.block_build import Planner
 from latency_tables.building.evidence import Timing
-from latency_tables.building.planner import Planner
 from latency_tables.network import ops
 from latency_tables.network.blocks import make_network
 from latency_tables.network.graph import Network
-from latency_tables.wire import Outcome, Target, Visit
+from latency_tables.protocol.messages import Outcome, Visit
+from latency_tables.protocol.released import upgrade_target
+from latency_tables.protocol.target import Target
 
 
 @lru_cache(maxsize=20_000)
@@ -37,7 +40,9 @@ def truth(archs):
 def target(device="sim", **changes):
     fields = {"hardware": "simulated", "runtime": "onnxruntime", "runtime_version": "1"}
     fields |= {"backend": "cpu", "threads": 1, "batch": 1, "precision": "fp32", "lowering": 1}
-    return Target(device=device, **fields | changes)
+    stored = to_json(Target(device=device, **fields | changes))
+    del stored["abilities"]
+    return from_json(Target, upgrade_target(stored), "target")
 
 
 def run_build(space, seconds, noise=0.01, alter=lambda timing, network: timing, earlier=(), seed=0):
@@ -52,7 +57,7 @@ def run_build(space, seconds, noise=0.01, alter=lambda timing, network: timing, 
             timing = alter(Timing(role, label, ms, now + cost_s, cost_s), network)
             timings.append(timing)
             now = timing.at_s
-    return planner.table(timings, target().model_dump()), timings
+    return planner.table(timings, to_json(target())), timings
 
 
 def build(space, seconds, **how):

@@ -8,9 +8,9 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
 
-from latency_tables.disk import read_text
+from latency_tables.base.disk import read_text
 from latency_tables.errors import InputError
-from latency_tables.spaces.catalog import builtin_space, plain_name
+from latency_tables.spaces.builtin_spaces import builtin_space, plain_name
 from latency_tables.spaces.space import Space
 from latency_tables.spaces.variants import changed
 
@@ -47,8 +47,8 @@ def _described(description: Any, name: str) -> Space:
 def _read(path: Path) -> Space:
     suffix = path.suffix.lower()
     if suffix == ".json":
-        from latency_tables.table import Table
-        from latency_tables.table_file import load_table
+        from latency_tables.tables.block_table import Table
+        from latency_tables.tables.file import load_table
 
         if not isinstance(table := load_table(path), Table):
             raise InputError(f"{path} is a kernel table, which has no space of its own")

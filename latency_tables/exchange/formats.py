@@ -1,10 +1,10 @@
 """Tables in other shapes: for spreadsheets, and for other tools' readers."""
 
 from latency_tables.errors import InputError, excerpt, listing
-from latency_tables.formats import peers
-from latency_tables.formats.spreadsheet import csv_files
-from latency_tables.table import Table
-from latency_tables.table_file import AnyTable, table_bytes
+from latency_tables.exchange import peers
+from latency_tables.exchange.spreadsheet import csv_files
+from latency_tables.tables.block_table import Table
+from latency_tables.tables.file import AnyTable, table_bytes
 
 FORMATS = ("json", "csv", *peers.DIALECTS)
 

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import yaml
 
-from latency_tables.disk import read_text
+from latency_tables.base.disk import read_text
 from latency_tables.errors import InputError, excerpt, listing
 from latency_tables.network import ops
 from latency_tables.network.blocks import Recipe, make_block
 from latency_tables.network.ops import Shape
 from latency_tables.spaces.layout import EMPTY, Layout, lay_out
 from latency_tables.spaces.space import Space
-from latency_tables.table import Table
-from latency_tables.table_file import MAX_TABLE_BYTES, make_table
+from latency_tables.tables.block_table import Table
+from latency_tables.tables.file import MAX_TABLE_BYTES, make_table
 
 
 class Dialect(NamedTuple):

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from latency_tables import wire
+from latency_tables.base.arrays import Floats
+from latency_tables.building.block_build import Round, Work, mean_cost, require_mostly_working
 from latency_tables.building.evidence import Role, Timing
-from latency_tables.building.planner import Round, Work, mean_cost, require_mostly_working
+from latency_tables.building.random_nets import for_target
 from latency_tables.errors import MeasurementError
 from latency_tables.fitting import judging
 from latency_tables.kernels import learning
@@ -16,12 +17,11 @@ from latency_tables.kernels.features import MACS
 from latency_tables.kernels.fusion import Rules
 from latency_tables.kernels.levelling import fit_level, shares_ms
 from latency_tables.kernels.observing import Profile, observe
-from latency_tables.kernels.random_nets import for_target
-from latency_tables.kernels.table import KernelTable, Pricer
-from latency_tables.models.files import graph_of
 from latency_tables.models.graph import ModelGraph
-from latency_tables.table import Floats
-from latency_tables.table_file import make_kernel_table
+from latency_tables.models.loading import graph_of
+from latency_tables.protocol import messages
+from latency_tables.tables.file import make_kernel_table
+from latency_tables.tables.kernel_table import KernelTable, Pricer
 
 DEFAULT_SECONDS = 300.0
 _PILOT = 12
@@ -34,7 +34,7 @@ _POOR_PERCENT = 6.0
 class KernelPlanner:
     def __init__(self, target: dict[str, Any], seconds: float | None, seed: int) -> None:
         self._target, self._budget_s, self._seed = target, seconds or DEFAULT_SECONDS, seed
-        self._format = str(wire.model_format(target))
+        self._format = str(messages.model_format(target))
 
     def next_round(self, timings: list[Timing]) -> Round:
         require_mostly_working(timings)

@@ -8,12 +8,12 @@ import numpy as np
 
 from latency_tables.errors import InputError, MeasurementError, NotCoveredError
 from latency_tables.fitting.judging import mean_error
-from latency_tables.lowering.files import model_bytes
+from latency_tables.lowering.model_file import model_bytes
 from latency_tables.network.graph import Network
-from latency_tables.table import Table
+from latency_tables.tables.block_table import Table
 
 if TYPE_CHECKING:
-    from latency_tables.kernels.table import KernelTable
+    from latency_tables.tables.kernel_table import KernelTable
 
 NETS, VISITS = 12, 3
 _MIN_TOLERANCE, _MAX_TOLERANCE = 3.0, 10.0  # percent

@@ -3,9 +3,9 @@
 from os import PathLike
 from pathlib import Path
 
-from latency_tables.disk import Content, mapped
+from latency_tables.base.disk import Content, mapped
+from latency_tables.base.extras import require
 from latency_tables.errors import InputError
-from latency_tables.extras import require
 from latency_tables.models.graph import Declared, ModelGraph, Shapes
 from latency_tables.network.graph import Network
 

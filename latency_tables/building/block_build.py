@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import optimize
 
+from latency_tables.base.arrays import Floats
 from latency_tables.building import selection
 from latency_tables.building.evidence import BORROWED, Evidence, Role, Timing
 from latency_tables.errors import InputError, MeasurementError
@@ -15,7 +16,7 @@ from latency_tables.network.blocks import Recipe
 from latency_tables.spaces.choices import Encoded
 from latency_tables.spaces.layout import lay_out
 from latency_tables.spaces.space import Space
-from latency_tables.table import Floats, Table
+from latency_tables.tables.block_table import Table
 
 DEFAULT_SECONDS = 52.0  # with starting up and the last fit, under a minute
 _LEAST_SECONDS = 15.0

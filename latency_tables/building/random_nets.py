@@ -9,11 +9,11 @@ from contextlib import suppress
 from random import Random
 from typing import Any
 
-from latency_tables import wire
+from latency_tables.building import idioms
 from latency_tables.errors import InputError
-from latency_tables.kernels import idioms
 from latency_tables.network import ops
 from latency_tables.network.graph import BlockBuilder, Network
+from latency_tables.protocol import messages
 
 # A net is kept if it is within limits drawn from these, so extremes are rare, but not absent.
 _LEAST_MACS, _MOST_MACS, _MOST_PARAMS = (1e6, 1.2e9), (1e9, 8e9), (1e7, 8e7)
@@ -30,7 +30,9 @@ _EXPORTED_ACTIVATIONS = {"leaky": 4, "gated": 1, "clipped": 1, "prelu": 0.5, "mi
 
 
 def for_target(seed: str, target: Mapping[str, Any]) -> Network:
-    return random_net(seed, wire.model_format(target) == "onnx" and target["precision"] == "fp32")
+    return random_net(
+        seed, messages.model_format(target) == "onnx" and target["precision"] == "fp32"
+    )
 
 
 def random_net(seed: str, exported: bool) -> Network:

@@ -7,10 +7,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from latency_tables.disk import require_writable, write_whole
+from latency_tables.base.disk import require_writable, write_whole
 from latency_tables.errors import InputError, listing
-from latency_tables.table import Table
-from latency_tables.table_file import AnyTable
+from latency_tables.tables.block_table import Table
+from latency_tables.tables.file import AnyTable
 
 
 def require_picture(path: Path) -> None:

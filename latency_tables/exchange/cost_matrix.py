@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from latency_tables.base.arrays import Floats
 from latency_tables.errors import InputError
 from latency_tables.spaces.spelling import read_resolution
-from latency_tables.table import Floats, Table
+from latency_tables.tables.block_table import Table
 
 
 class CostMatrix(NamedTuple):

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from latency_tables.base.arrays import Floats
 from latency_tables.errors import InputError, NotCoveredError, listing
 from latency_tables.network.blocks import Recipe
 from latency_tables.spaces.choices import Encoded
@@ -18,7 +19,6 @@ from latency_tables.spaces.layout import Layout
 from latency_tables.spaces.slots import UNUSED
 from latency_tables.spaces.space import Arch, ArchLike, Space
 
-Floats = NDArray[np.float64]
 Archs = Iterable[ArchLike] | Encoded
 
 _CHUNK = 2048  # archs whose cells fit in a core's cache
@@ -110,7 +110,7 @@ class Table:
 
     def on(self, space: Space | str) -> "Table":
         """Itself, if it is of that space. A kernel table has this too, for any space."""
-        from latency_tables.spaces.files import get_space
+        from latency_tables.spaces.loading import get_space
 
         if (space := get_space(space)) != self.space:
             other = "another version of it" if space.name == self.space.name else self.space.name

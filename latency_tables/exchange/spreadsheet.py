@@ -3,7 +3,7 @@
 import csv
 import io
 
-from latency_tables.table import Table
+from latency_tables.tables.block_table import Table
 
 
 def _text(value: object) -> str:

@@ -4,17 +4,18 @@ from functools import cache
 
 import numpy as np
 
-from latency_tables.digest import digest
+from latency_tables.base.arrays import Floats
+from latency_tables.base.identifiers import digest
 from latency_tables.kernels.features import REUSE, Described, describe
 from latency_tables.kernels.fusion import fuse
-from latency_tables.kernels.table import KernelTable
-from latency_tables.models.files import graph_of
+from latency_tables.models.loading import graph_of
 from latency_tables.network.blocks import make_network
 from latency_tables.network.ops import Shape
 from latency_tables.spaces.layout import lay_out
 from latency_tables.spaces.space import Space
-from latency_tables.table import Floats, Spread, Table
-from latency_tables.table_file import make_table
+from latency_tables.tables.block_table import Spread, Table
+from latency_tables.tables.file import make_table
+from latency_tables.tables.kernel_table import KernelTable
 
 _SAMPLED = 16
 

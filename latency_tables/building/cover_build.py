@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from latency_tables.building.block_build import Round, Work
 from latency_tables.building.evidence import Timing
-from latency_tables.building.planner import Round, Work
 from latency_tables.errors import MeasurementError
 from latency_tables.kernels.costs import WORK_REACH
 from latency_tables.kernels.facts import Fate, State, context
@@ -14,9 +14,9 @@ from latency_tables.kernels.fusion import Rules, fuse
 from latency_tables.kernels.learning import covered_row
 from latency_tables.kernels.levelling import shares_ms
 from latency_tables.kernels.observing import Observed, Profile, observe
-from latency_tables.kernels.table import KernelTable, Pricer
 from latency_tables.models.graph import ModelGraph
-from latency_tables.table_file import make_kernel_table
+from latency_tables.tables.file import make_kernel_table
+from latency_tables.tables.kernel_table import KernelTable, Pricer
 
 VISITS = 3
 _PASSES = 4  # an exception changes the context of the nodes after it

@@ -9,16 +9,17 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from latency_tables.digest import NAME, SPACE_NAME, digest
-from latency_tables.disk import read_bytes, write_whole
+from latency_tables.base.arrays import Floats
+from latency_tables.base.disk import read_bytes, write_whole
+from latency_tables.base.identifiers import NAME, SPACE_NAME, digest
 from latency_tables.errors import InputError, excerpt
 from latency_tables.network.blocks import Recipe, make_block
 from latency_tables.spaces.layout import EMPTY, Layout, SlotRows
 from latency_tables.spaces.space import Space
-from latency_tables.table import Floats, Spread, Table
+from latency_tables.tables.block_table import Spread, Table
 
 if TYPE_CHECKING:
-    from latency_tables.kernels.table import KernelTable
+    from latency_tables.tables.kernel_table import KernelTable
 
 AnyTable: TypeAlias = "Table | KernelTable"
 
@@ -99,7 +100,7 @@ def _check_heading(document: dict[str, Any]) -> None:
 
 
 def _read_kernels(document: dict[str, Any]) -> "KernelTable":
-    from latency_tables.kernels.table import KernelTable
+    from latency_tables.tables.kernel_table import KernelTable
 
     if not (document["target"] and document["error"]):
         raise ValueError("a kernel table has a target and an error")

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from latency_tables.disk import read_text
+from latency_tables.base.arrays import Floats
+from latency_tables.base.disk import read_text
+from latency_tables.base.units import MS_PER_UNIT
 from latency_tables.errors import InputError, excerpt, listing
 from latency_tables.spaces.choices import Encoded
 from latency_tables.spaces.space import Space
 from latency_tables.spaces.spelling import RESOLUTION_KEYS, read_literal, read_resolution
-from latency_tables.table import Floats
-from latency_tables.units import MS_PER_UNIT
 
 MAX_FILE_BYTES = 256 * 2**20
 _TITLE_LINES = 30

@@ -2,8 +2,8 @@
 
 from importlib.util import find_spec
 
+from latency_tables.base.extras import require
 from latency_tables.errors import InputError, listing
-from latency_tables.extras import require
 from latency_tables.lowering.layers import Weights
 from latency_tables.network.graph import Network
 

@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from latency_tables.base.arrays import Floats
 from latency_tables.errors import InputError, NotCoveredError
 from latency_tables.kernels import OPS
 from latency_tables.kernels.costs import WORK_REACH, Cost
 from latency_tables.kernels.features import FEATURES, LIMITED, WORK, Described, describe
 from latency_tables.kernels.fusion import Kernel, Rules, fuse
-from latency_tables.models.files import ModelSource, is_model_path, read_model
 from latency_tables.models.graph import ModelGraph, Shapes
+from latency_tables.models.loading import ModelSource, is_model_path, read_model
 from latency_tables.spaces.space import Arch, Space
-from latency_tables.table import Floats, Prediction, Table, heading
+from latency_tables.tables.block_table import Prediction, Table, heading
 
 _SPACES_KEPT = 16
 
@@ -173,8 +174,8 @@ class KernelTable:
 
     def on(self, space: "Space | str") -> Table:
         """An ordinary table for the space at its resolutions, with every block priced from this."""
-        from latency_tables.kernels.blocks import block_table
-        from latency_tables.spaces.files import get_space
+        from latency_tables.spaces.loading import get_space
+        from latency_tables.tables.derived import block_table
 
         space = get_space(space)
         if (key := (space.key, space.resolutions)) not in self._on:

@@ -6,9 +6,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
 
-from latency_tables.digest import NAME, digest
+from latency_tables.base.identifiers import NAME
+from latency_tables.protocol.released import upgrade_target
+from latency_tables.protocol.target import Precision, Statistic, Target
 
-PROTOCOL = 1
+PROTOCOL = 2
 MAX_LEASE_ITEMS = 256
 MAX_SAMPLES = 10_000
 MAX_LOG_CHARS = 8_000
@@ -22,35 +24,12 @@ Milliseconds = Annotated[float, Field(gt=0, lt=1e8)]
 Seconds = Annotated[float, Field(ge=0, lt=1e8)]
 RowId = Annotated[int, Field(ge=0, lt=2**62)]
 Readings = Annotated[dict[Text, bool | int | float | Text], Field(max_length=64)]
-Precision = Literal["fp32", "fp16", "int8"]
-Statistic = Literal["median", "mean"]
 ModelId = Annotated[str, StringConstraints(pattern="^[0-9a-f]{64}$")]  # the SHA-256 of the file
 Dims = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(max_length=16)]
 
 
 class Message(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-
-class Target(Message):
-    """A device and everything that changes its numbers."""
-
-    device: DeviceName
-    hardware: Text
-    runtime: Text
-    runtime_version: Text
-    backend: Text  # the provider or delegate
-    threads: int = Field(ge=1, le=1024)
-    cores: list[Annotated[int, Field(ge=0, le=4095)]] | None = Field(None, max_length=1024)
-    batch: int = Field(ge=1, le=4096)
-    precision: Precision
-    statistic: Statistic = "median"
-    lowering: int = Field(ge=1, le=10_000)
-    details: Readings = {}
-
-    @property
-    def id(self) -> str:
-        return digest(self.model_dump())
 
 
 class Summary(Message):
@@ -128,12 +107,26 @@ class Upload(Message):
     shapes: dict[str, Dims]  # of every input, in order; empty if the file leaves none open
 
 
-class Item(Message):
+class NetworkItem(Message):
+    """One visit to a network, which travels as a description."""
+
+    kind: Literal["network"] = "network"
     id: RowId
-    network: list[dict[str, Any]] = []
-    model: Upload | None = None  # in the place of a network
-    inner: bool = False  # a block, to be timed as it would sit inside a network
+    network: list[dict[str, Any]]
+    inner: bool = False  # A lone block is timed as it would sit inside a network.
     by_kernel: bool = False
+
+
+class ModelItem(Message):
+    """One visit to a user's model, which the agent downloads."""
+
+    kind: Literal["model"] = "model"
+    id: RowId
+    model: Upload
+    by_kernel: bool = False
+
+
+Item = Annotated[NetworkItem | ModelItem, Field(discriminator="kind")]
 
 
 class Lease(Message):
@@ -175,5 +168,4 @@ class ModelRequest(Message):
 
 def model_format(target: Mapping[str, Any]) -> str | None:
     """Of the files that a target runs. torch runs none."""
-    formats = {"onnxruntime": "onnx", "tflite": "tflite", "command": target["backend"]}
-    return formats.get(target["runtime"])
+    return upgrade_target(dict(target))["abilities"].get("model_format")  # type: ignore[no-any-return]

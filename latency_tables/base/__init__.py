@@ -1,0 +1,1 @@
+"""What every other folder rests on: identifiers, files, units and limits."""

@@ -1,0 +1,1 @@
+"""Users' files of measurements coming in, and tables going out to other tools."""

@@ -1,0 +1,1 @@
+"""What agents, clients and the server say to one another. Only `target` loads with NumPy alone."""
