@@ -1,4 +1,5 @@
 import hashlib
+import json
 
 import psutil
 import pytest
@@ -103,5 +104,6 @@ def test_a_full_table_is_built_through_adb(phone, tmp_path):
     options = [part for k, v in phone.settings.items() for part in (f"--{k.replace('_', '-')}", v)]
     latlab("build", "fbnet-cifar100", "-o", tmp_path / "t.json", "--seconds", 15, *options)
     table = load_table(tmp_path / "t.json")
-    assert table.target["hardware"] == "Pixel" and table.error["nets"] >= 8
+    stored = json.loads((tmp_path / "t.json").read_text())
+    assert stored["target"]["hardware"] == "Pixel" and stored["error"]["nets"] >= 8
     assert table(table.space.largest()) > table(table.space.smallest()) > 0
