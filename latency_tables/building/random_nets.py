@@ -14,6 +14,7 @@ from latency_tables.errors import InputError
 from latency_tables.network import ops
 from latency_tables.network.graph import BlockBuilder, Network
 from latency_tables.protocol import messages
+from latency_tables.protocol.target import Target
 
 # A net is kept if it is within limits drawn from these, so extremes are rare, but not absent.
 _LEAST_MACS, _MOST_MACS, _MOST_PARAMS = (1e6, 1.2e9), (1e9, 8e9), (1e7, 8e7)
@@ -27,6 +28,11 @@ _OWN_ACTIVATIONS = {
     "poly": 0.7,
 }
 _EXPORTED_ACTIVATIONS = {"leaky": 4, "gated": 1, "clipped": 1, "prelu": 0.5, "mish": 0.5}
+
+
+def random_net_for(seed: str, target: Target) -> Network:
+    """Returns the random network of that seed, made of ops that the target can run."""
+    return random_net(seed, target.abilities.model_format == "onnx" and target.precision == "fp32")
 
 
 def for_target(seed: str, target: Mapping[str, Any]) -> Network:
