@@ -1,5 +1,6 @@
 """Packs tensors and operators into a TFLite flatbuffer, through LiteRT's schema."""
 
+from collections.abc import Iterator
 from math import prod
 from typing import Any
 
@@ -89,6 +90,9 @@ class TfliteFile:
         edges = [self.source], [self.result]
         model.subgraphs = [schema.SubGraphT(self._tensors, *edges, self._operators)]
         return model
+
+    def pieces(self) -> Iterator[bytes]:
+        return iter([self.pack()])
 
     def pack(self) -> bytes:
         return packed(self.outline(), [pieces(*data) for data in self._data])

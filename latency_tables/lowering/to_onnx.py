@@ -1,6 +1,7 @@
 """Writes a network as ONNX, with the nodes that torch's exporter and ORT's quantiser emit."""
 
 import json
+from collections.abc import Iterator
 from math import prod
 from typing import Any
 
@@ -285,3 +286,9 @@ class _Writer:
 
 def _window(op: ops.Conv | ops.Pool) -> dict[str, Any]:
     return {"kernel_shape": op.kernel, "strides": op.stride, "pads": op.padding}
+
+
+def onnx_pieces(
+    network: Network, batch: int, precision: str, weights: Weights | None, inner: bool
+) -> Iterator[bytes]:
+    return iter([to_onnx(network, batch, precision, weights, inner)])
