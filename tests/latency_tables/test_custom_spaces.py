@@ -1,4 +1,5 @@
 import copy
+import json
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import nn
 from latency_tables import LatlabError, get_space, load_table, save_table
 from latency_tables.errors import InputError
 from latency_tables.lowering.model_file import model_bytes
+from latency_tables.tables.file import table_bytes
 from tests.latency_tables.test_lowering import assert_lowerings_agree
 from tests.support import simulated
 
@@ -74,7 +76,7 @@ def test_a_table_carries_its_space_and_rules_change_a_file(tmp_path):
     assert np.allclose(
         load_table(tmp_path / "t.json").predict_many(archs), simulated.truth(archs), 0.05
     )
-    assert table.error["nets"] >= 8
+    assert json.loads(table_bytes(table))["error"]["nets"] >= 8
     smooth = get_space(f"{EXAMPLES / 'denoiser.yaml'}+relu=gelu+no-relu")
     assert smooth.name == "denoiser+relu=gelu+no-relu"
 
@@ -83,7 +85,7 @@ def test_a_space_of_a_dozen_nets_keeps_some_to_fit_to():
     layers = [{"block": "conv", "out": {"choice": "w"}, "kernel": {"choice": "k"}}]
     choices = {"w": [8, 16, 24, 32], "k": [1, 3, 5]}
     space = get_space({"resolutions": 32, "choices": choices, "layers": layers})
-    assert simulated.build(space, seconds=5).error["nets"] == 3
+    assert json.loads(table_bytes(simulated.build(space, seconds=5)))["error"]["nets"] == 3
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from latency_tables import get_space
 from latency_tables.errors import InputError, NotCoveredError
-from latency_tables.exchange import peers
+from latency_tables.exchange import peer_yaml, peers
 from latency_tables.exchange.formats import export_files
-from latency_tables.tables.file import parse_table
+from latency_tables.tables.file import parse_table, table_bytes
 from tests.latency_tables.test_table import exact_table
 from tests.support import ofa_package
 
@@ -115,7 +115,7 @@ def test_a_table_for_another_width_names_the_key_it_lacks(table):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("a: {mean: 1.0}\nb: {mean: fast}", "line 2, b: the mean 'fast'"),
+        ("a: {mean: 1.0}\nb: {mean: fast}", "line 2, 'b': the mean 'fast'"),
         ("a: {mean: 0}", "not a positive number"),
         ("a: {std: 1.0}", "line 1: 'a' has no mean"),
         ("a: &x [1]\nb: *x", "line 1: expected"),
@@ -140,10 +140,34 @@ def test_a_format_that_cannot_hold_a_space_lists_those_that_can():
 
 
 def test_csv_has_every_row_and_no_formula(table):
-    document = json.loads(json.dumps(table.document))
+    document = json.loads(table_bytes(table))
     document["rows"][0]["params"]["act"] = "=cmd()"
     rows = list(
         csv.DictReader(io.StringIO(texts(parse_table(json.dumps(document)), "csv")["table.csv"]))
     )
     assert [float(row["latency_ms"]) for row in rows] == table.row_ms.tolist()
     assert rows[0]["act"] == "'=cmd()"
+
+
+def test_only_an_unedited_export_is_recognised_as_ours(table, tmp_path):
+    path, text = tmp_path / "224_lookup_table.yaml", texts(table, "ofa")["224_lookup_table.yaml"]
+    assert not peers.EXPORTED_YAML.recognises(path)
+    measured_by_another_tool = text.partition("\n")[2]
+    edited = text.replace("mean: ", "mean: 1", 1)
+    for content, is_ours in [(text, True), (measured_by_another_tool, False), (edited, False)]:
+        path.write_text(content)
+        assert peers.EXPORTED_YAML.recognises(path) == is_ours
+
+
+def test_two_files_for_one_resolution_are_refused(table):
+    text = texts(table, "ofa")["224_lookup_table.yaml"]
+    files = {"cpu.yaml": text, "gpu.yaml": text.replace("mean: ", "mean: 1")}
+    with pytest.raises(InputError, match="cpu.yaml and gpu.yaml both have rows for 224 px"):
+        peers.import_texts(table.space, files)
+
+
+def test_reading_stops_at_the_limit_of_rows_over_all_files(space, monkeypatch):
+    monkeypatch.setattr(peer_yaml, "MAX_ROWS", 100)
+    text = "".join(f"key{number}: {{mean: 1}}\n" for number in range(60))
+    with pytest.raises(InputError, match="b.yaml, line 41: .* at most 100 rows"):
+        peers.import_texts(space, {"a.yaml": text, "b.yaml": text})
