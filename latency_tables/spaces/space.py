@@ -88,6 +88,7 @@ class Space:
         }
         self.name: str = spec["name"]
         self.resolutions: tuple[int, ...] = tuple(map(read_resolution, spec["resolutions"]))
+        self.standard_resolution: int | None = spec.get("standard_resolution")
         variables = read_variables(spec)
         self.slots = read_slots(spec, variables)
         self.choices = Choices(variables, self.slots)
