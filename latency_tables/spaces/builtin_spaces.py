@@ -1,4 +1,4 @@
-"""The built-in spaces: one YAML file each."""
+"""The built-in spaces. Each is one YAML file in the folder `builtin`, with nothing left out."""
 
 import re
 from collections.abc import Iterable
@@ -11,16 +11,21 @@ from latency_tables.spaces.space import Space
 from latency_tables.spaces.variants import changed
 
 _FOLDER = Path(__file__).with_name("builtin")
+_LISTED_PARTS = ("name", "description", "resolutions", "choices")
 
 
 @cache
 def space_names() -> tuple[str, ...]:
+    """Returns the names of the built-in spaces, in alphabetical order."""
     return tuple(sorted(path.stem for path in _FOLDER.glob("*.yaml")))
 
 
 @lru_cache(maxsize=64)
 def builtin_space(name: str) -> Space:
-    """With any rules that change it after a `+`. It never reads a file of the user's."""
+    """Returns a built-in space, changed by any rules that follow its name after a `+`.
+
+    Unlike `get_space`, this never reads a user's file, so a server may give it any name.
+    """
     base, *rules = plain_name(name).split("+")
     if base not in space_names():
         raise NotFoundError(f"unknown space {excerpt(name)}; there are {listing(space_names())}")
@@ -28,17 +33,21 @@ def builtin_space(name: str) -> Space:
 
 
 def plain_name(name: str) -> str:
-    # A URL turns + into a space.
-    return "+".join(re.sub(r",\s+", ",", name).lower().replace("+", " ").split())
+    """Returns a space's name and rules in lower case, joined by `+` and with no spaces."""
+    # A URL turns each + into a space, but a space after a comma is inside a `poly(A, B, C)`.
+    words = re.sub(r",\s+", ",", name).lower().replace("+", " ").split()
+    return "+".join(words)
 
 
 def is_space(name: str) -> bool:
+    """Says whether the name, without any rules, is that of a built-in space."""
     return plain_name(name).partition("+")[0] in space_names()
 
 
 def describe_spaces(own: Iterable[Space] = ()) -> list[dict[str, Any]]:
+    """Returns the JSON that lists the built-in spaces and then `own`, each with an example arch."""
     return [
-        {key: space.spec[key] for key in ("name", "description", "resolutions", "choices")}
+        {part: space.spec[part] for part in _LISTED_PARTS}
         | {"example": str(space.sample(1, seed=0)[0])}
         for space in (*map(builtin_space, space_names()), *own)
     ]
@@ -46,6 +55,7 @@ def describe_spaces(own: Iterable[Space] = ()) -> list[dict[str, Any]]:
 
 @cache
 def _load(name: str) -> Space:
-    import yaml  # a table embeds its space, so reading one does without this import
+    # A table embeds its space, so a program that only reads tables never needs PyYAML.
+    from latency_tables.spaces.plain_yaml import read_yaml
 
-    return Space({"name": name} | yaml.safe_load((_FOLDER / f"{name}.yaml").read_text("utf-8")))
+    return Space({"name": name} | read_yaml((_FOLDER / f"{name}.yaml").read_text("utf-8")))

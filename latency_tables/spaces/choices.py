@@ -1,65 +1,132 @@
-"""Which variables matter in a given arch, so that equal networks get equal codes."""
+"""Says which variables matter in an arch, so that equal networks get equal codes.
+
+Two things make different codes mean one network. A variable has no effect when every slot that
+reads it is gated off, as the kernel of a fourth block is at a depth of three. And two options of a
+variable may map to the same values everywhere. In normal codes, a variable of the first kind is
+UNUSED, and of several options of the second kind the first stands for all.
+"""
+
+from collections import defaultdict
+from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from latency_tables.spaces.slots import UNUSED, Lookup, Slot, Variable
+from latency_tables.base.arrays import Flags, Indices
+from latency_tables.spaces.slots import UNUSED, Slot, Variable
 
-# One row per arch: a code for each variable, then the resolution in pixels.
 Encoded = NDArray[np.int16]
+"""Archs as rows: a code for each variable, and then the resolution in pixels."""
 
-_UNUSED = np.uint8(UNUSED)
-_REMEMBERED = 4096
+_POSSIBLE_CODES = UNUSED + 1
+_MAX_CACHED_MASKS = 4096
+
+
+class _Switch(NamedTuple):
+    """A variable that gates slots, such as a depth, and the variables that those slots read."""
+
+    variable: int
+    governed: Indices
+    opens: Flags
+    """Whether each code of the switch (a row) gives each governed variable (a column) an effect."""
+
+
+class _Mask(NamedTuple):
+    """The variables that have no effect under one setting of the switches."""
+
+    bits: int
+    """An integer with one byte for each variable, which is UNUSED or else zero."""
+    unused: int
+    """How many of them are UNUSED."""
 
 
 class Choices:
+    """The variables of a space, and what is known about their effects."""
+
     def __init__(self, variables: list[Variable], slots: list[Slot]) -> None:
         self.variables = variables
-        self.sizes = np.array([len(v.options) for v in variables], dtype=np.int16)
-        self.fields: dict[str, range] = {}
-        for at, variable in enumerate(variables):
-            self.fields[variable.field] = range(at - variable.position, at + 1)
+        self.sizes = np.array([len(variable.options) for variable in variables], dtype=np.int16)
+        """How many options each variable has."""
+        self.fields = {
+            variable.field: range(index - variable.position, index + 1)
+            for index, variable in enumerate(variables)
+        }
+        """The indices of each field's variables."""
+        self.canonical = _canonical_codes(variables, slots)
+        """For each variable (a row) and code (a column), the first code with the same effect."""
 
-        effects: list[list[Lookup]] = [[] for _ in variables]
-        gates: list[list[Lookup | None]] = [[] for _ in variables]
+        self._always_active = np.zeros(len(variables), dtype=bool)
         for slot in slots:
-            for lookup in slot.lookups:
-                effects[lookup.variable].append(lookup)
-                gates[lookup.variable].append(None if lookup is slot.gate else slot.gate)
-        self._always = np.array([None in found for found in gates], dtype=bool)
-        # Each (gate variable, code) opens some variables.
-        self._switches = sorted({gate.variable for found in gates for gate in found if gate})
-        self._opens = np.zeros((len(self._switches), UNUSED + 1, len(variables)), dtype=bool)
-        for at, found in enumerate(gates):
-            for gate in filter(None, found):
-                self._opens[self._switches.index(gate.variable), : len(gate.values), at] |= (
-                    gate.values
-                )
-        self._closed: dict[bytes, NDArray[np.uint8]] = {}
-        self._turns = np.arange(len(self._switches))
-        self._offsets = np.arange(len(variables)) * (UNUSED + 1)
-        # Options with the same effect everywhere collapse into the first of them.
-        self._canonical = np.zeros((len(variables), UNUSED + 1), dtype=np.uint8)
-        for at, variable in enumerate(variables):
-            seen = [[e.values[code] for e in effects[at]] for code in range(len(variable.options))]
-            self._canonical[at, : len(seen)] = [seen.index(effect) for effect in seen]
+            for lookup in [slot.gate] if slot.gate else slot.chosen.values():
+                self._always_active[lookup.variable] = True
+        self._switches = _find_switches(slots)
+        self._row_starts = np.arange(len(variables)) * _POSSIBLE_CODES
+        # An itemgetter needs at least one index, and it does no harm to add any.
+        self._switch_codes = itemgetter(0, *(switch.variable for switch in self._switches))
+        self._masks: dict[object, _Mask] = {}
 
-    def active(self, codes: NDArray[np.integer]) -> NDArray[np.bool_]:
-        """For rows of codes, which variables have an effect."""
-        opened = self._opens[self._turns, codes[:, self._switches]]
-        active: NDArray[np.bool_] = opened.any(axis=1) | self._always
+    def active(self, codes: NDArray[np.integer]) -> Flags:
+        """Returns, for rows of codes, whether each variable has an effect."""
+        active = np.tile(self._always_active, (len(codes), 1))
+        for switch in self._switches:
+            active[:, switch.governed] |= switch.opens[codes[:, switch.variable]]
         return active
 
     def normalise(self, codes: NDArray[np.integer]) -> NDArray[np.uint8]:
-        """Canonical codes, with UNUSED wherever a variable has no effect."""
-        return np.where(self.active(codes), self._canonical.take(self._offsets + codes), _UNUSED)
+        """Returns rows of codes as normal codes."""
+        canonical = self.canonical.take(self._row_starts + codes)
+        return np.where(self.active(codes), canonical, np.uint8(UNUSED))
 
     def normal(self, codes: bytes) -> bytes:
-        """`normalise` for one arch, where NumPy's overhead would be most of the work."""
-        closed = self._closed.get(switches := bytes(map(codes.__getitem__, self._switches)))
-        row = np.frombuffer(codes, np.uint8)
-        if closed is None:
-            closed = ~self.active(row[None])[0] * _UNUSED
-            if len(self._closed) < _REMEMBERED:
-                self._closed[switches] = closed
-        return bytes((self._canonical.take(self._offsets + row) | closed).tobytes())
+        """Returns one arch's codes as normal codes."""
+        return self.normalise(np.frombuffer(codes, np.uint8)[None]).tobytes()
+
+    def mark_unused(self, codes: bytes) -> bytes | None:
+        """Returns one arch's canonical codes as normal codes, without NumPy's overhead.
+
+        The result is None if a variable that does have an effect was given as UNUSED.
+        """
+        mask = self._masks.get(self._switch_codes(codes)) or self._make_mask(codes)
+        # UNUSED has all eight bits set, so a bitwise or puts it in the place of any code.
+        marked = (int.from_bytes(codes) | mask.bits).to_bytes(len(codes))
+        return marked if marked.count(UNUSED) == mask.unused else None
+
+    def _make_mask(self, codes: bytes) -> _Mask:
+        is_unused = ~self.active(np.frombuffer(codes, np.uint8)[None])[0]
+        bits = int.from_bytes((is_unused * np.uint8(UNUSED)).tobytes())
+        mask = _Mask(bits, int(is_unused.sum()))
+        if len(self._masks) < _MAX_CACHED_MASKS:
+            self._masks[self._switch_codes(codes)] = mask
+        return mask
+
+
+def _canonical_codes(variables: list[Variable], slots: list[Slot]) -> NDArray[np.uint8]:
+    """Returns the table that maps each variable's codes to the first with the same effect."""
+    values_of = defaultdict(list)
+    for slot in slots:
+        for lookup in slot.lookups:
+            values_of[lookup.variable].append(lookup.values)
+    canonical = np.zeros((len(variables), _POSSIBLE_CODES), dtype=np.uint8)
+    for variable, values in values_of.items():
+        effects = list(zip(*values, strict=True))  # This is everything that each option sets.
+        canonical[variable, : len(effects)] = [effects.index(effect) for effect in effects]
+    return canonical
+
+
+def _find_switches(slots: list[Slot]) -> list[_Switch]:
+    """Returns the variables that gate slots in which something is chosen."""
+    # For each switch and each variable that it governs, these are the codes that open a slot.
+    opening: defaultdict[int, defaultdict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
+    for slot in slots:
+        if slot.gate:
+            codes = {code for code, is_open in enumerate(slot.gate.values) if is_open}
+            for lookup in slot.chosen.values():
+                opening[slot.gate.variable][lookup.variable] |= codes
+    switches = []
+    for variable, governed in opening.items():
+        opens = np.zeros((_POSSIBLE_CODES, len(governed)), dtype=bool)
+        for column, codes in enumerate(governed.values()):
+            opens[list(codes), column] = True
+        switches.append(_Switch(variable, np.array(list(governed)), opens))
+    return switches

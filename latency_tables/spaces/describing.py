@@ -1,226 +1,250 @@
 """Checks a user's description of a space, and fills in what it leaves out."""
 
-import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, ValidationError
 
 from latency_tables.base.identifiers import SPACE_NAME
-from latency_tables.errors import InputError, excerpt, listing
-from latency_tables.kernels import OPS
-from latency_tables.network import ops, steps
-from latency_tables.network.blocks import BLOCK_TYPES, DEFINITION, make_block
+from latency_tables.errors import InputError, listing
+from latency_tables.network import ops
+from latency_tables.network.block_types import BLOCK_TYPES
+from latency_tables.network.steps import EXPORTED, JOINS
 from latency_tables.spaces import slots
 from latency_tables.spaces.builtin_spaces import is_space
-from latency_tables.spaces.layout import lay_out
+from latency_tables.spaces.definitions import Spec
+from latency_tables.spaces.layout import check_blocks
+from latency_tables.spaces.slots import Layer
 from latency_tables.spaces.space import Space
-from latency_tables.spaces.spelling import RESOLUTION_KEYS
+from latency_tables.spaces.spelling import (
+    MAX_RESOLUTION,
+    MIN_RESOLUTION,
+    RESOLUTION_KEYS,
+    read_resolution,
+)
+from latency_tables.spaces.tidying import Tidier
 
-MAX_VALUES, MAX_DEPTH = 500_000, 8
-MAX_BLOCK_PARAMS = 250_000_000
-_RESERVED = (*RESOLUTION_KEYS, "wid", "arch", "subnet")
+_KERNEL_TABLE_NAME = "ops"  # Commands take this where a space's name goes, as in `build ops`.
+_RESERVED_FIELDS = (*RESOLUTION_KEYS, "wid", "arch", "subnet")
+_MAX_STEPS = 256
+_MAX_LIST_ENTRIES = 256
 
-Word = Annotated[str, Field(pattern=r"^[a-z0-9_][a-z0-9_.-]{0,63}$")]
-Size = Annotated[int, Field(ge=1, le=65_536)]
-Modules = dict[str, Callable[..., Any]]
+_Word = Annotated[str, Field(pattern=r"^[a-z0-9_][a-z0-9_.-]{0,63}$")]
+_Size = Annotated[int, Field(ge=1, le=65_536)]
 
 
 class _Choice(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
     count: int | None = Field(None, ge=1, le=slots.MAX_VARIABLES)
-    options: list[StrictBool | StrictInt | float | Word] = Field(min_length=1)
+    options: list[StrictBool | StrictInt | float | _Word] = Field(min_length=1)
 
 
 class _Layer(BaseModel):
     model_config = ConfigDict(extra="allow")
-    name: Word | None = None
-    block: Word | None = None
+    name: _Word | None = None
+    block: _Word | None = None
     repeat: int = Field(1, ge=1, le=slots.MAX_SLOTS)
 
 
 class _Step(BaseModel):
     model_config = ConfigDict(extra="allow")
-    op: Word
+    op: _Word
 
 
 class _Description(BaseModel):
+    """The outline of a description. `_complete` checks what depends on several parts."""
+
     model_config = ConfigDict(extra="forbid")
     name: str = Field(pattern=SPACE_NAME)
     description: str | None = Field(None, max_length=500)
-    channels: Size | None = None
-    input: list[Size | Literal["r"]] | None = Field(None, min_length=1, max_length=4)
+    channels: _Size | None = None
+    input: list[_Size | Literal["r"]] | None = Field(None, min_length=1, max_length=4)
     resolutions: list[int] | None = None
     standard_resolution: int | None = None
-    choices: dict[Word, _Choice] = Field(min_length=1)
-    order: list[Word] | None = None
-    blocks: dict[Word, Annotated[list[_Step], Field(min_length=1, max_length=256)]] = {}
-    exports: dict[Word, Annotated[list[_Step], Field(min_length=1, max_length=1)]] = {}
-    layers: list[_Layer] = Field(min_length=1)
+    choices: dict[_Word, _Choice] = Field(min_length=1)
+    order: list[_Word] | None = None
+    blocks: dict[_Word, Annotated[list[_Step], Field(min_length=1, max_length=_MAX_STEPS)]] = {}
+    exports: dict[_Word, Annotated[list[_Step], Field(min_length=1, max_length=1)]] = {}
+    layers: list[_Layer] = Field(min_length=1, max_length=slots.MAX_SLOTS)
 
 
 def described_space(description: Any, name: str) -> Space:
-    """`name` is for a description that has none. Blocks that are torch modules are exported."""
+    """Returns the space that a user describes. `name` is for a description that has none.
+
+    Every block is made, so that a mistake shows at once. Torch modules are the exception, as they
+    are slow to export: only those of the smallest net are tried now, and the rest when needed.
+    """
     if not isinstance(description, Mapping):
         raise InputError("a space is a mapping with the keys choices and layers")
-    modules: Modules = {}
-    spec = _spec({"name": name} | _Tidier(modules).tidy(description))
-    if is_space(spec["name"]) or spec["name"] == OPS:
-        raise InputError(f"{spec['name']} is the name of a built-in space; set another `name`")
-    if modules:
-        from latency_tables.spaces.exporting import exports_of
+    tidier = Tidier()
+    spec = _complete(_validate({"name": name} | tidier.tidy(description)))
+    if not tidier.modules:
+        space = Space(spec)
+        check_blocks(space)
+        return space
 
-        spec["exports"] = exports_of(Space(spec), modules)
-    layout = lay_out(space := Space(spec))
-    if layout.slots[0].rows.min() < 0:
-        raise InputError(f"the first layer, {layout.slots[0].name}, must always hold a block")
-    for recipe in layout.recipes:
-        if (params := make_block(recipe).counts.params) > MAX_BLOCK_PARAMS:
-            raise InputError(
-                f"a {recipe.block} has {params:,} parameters, over {MAX_BLOCK_PARAMS:,}"
-            )
+    from latency_tables.spaces.exporting import ModuleExporter
+
+    spec["exports"] = {}  # `Space.spec` fills these in.
+    space = Space(spec, ModuleExporter(spec, tidier.modules))
+    space.smallest().recipes()
     return space
 
 
-class _Tidier:
-    """Lowers the case of keys and words, and puts names in the place of torch modules."""
-
-    def __init__(self, modules: Modules) -> None:
-        self._modules, self._left = modules, MAX_VALUES
-
-    def tidy(self, value: Any, depth: int = 0, place: str = "") -> Any:
-        self._left -= 1  # YAML's anchors can make a short file hold any number of values
-        if self._left < 0 or depth > MAX_DEPTH:
-            raise InputError(
-                f"a space holds at most {MAX_VALUES:,} values, {MAX_DEPTH} levels deep"
-            )
-        if isinstance(value, Mapping):
-            keys = [str(key).strip().lower() for key in value]
-            for key in (
-                key for key, count in Counter(keys).items() if count > 1 or key == DEFINITION
-            ):
-                raise InputError(f"the key {excerpt(key)} is given twice, or is reserved")
-            return {
-                key: each if key in ("description", "fragment") else self.tidy(each, depth + 1, key)
-                for key, each in zip(keys, value.values(), strict=True)
-            }
-        if isinstance(value, list | tuple | range):
-            return [self.tidy(each, depth + 1) for each in value]
-        if isinstance(value, str):
-            word = value.strip().lower()
-            return (
-                float(word) if re.fullmatch(r"\d+e-\d+", word) else word
-            )  # YAML takes 1e-3 for text
-        if callable(value):
-            name = re.sub(r"\W+", "", getattr(value, "__name__", "module")).lower()
-            name += "" if place == "block" else ".fn"  # so that no word is taken for it
-            while name in BLOCK_TYPES or self._modules.setdefault(name, value) is not value:
-                name += "_"
-            return name
-        if value is None or isinstance(value, int | float):
-            return value
-        raise InputError(f"{excerpt(value)} is no number, word or list")
-
-
-def _spec(given: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(choices := given.get("choices"), dict):
+def _validate(given: dict[str, Any]) -> Spec:
+    """Expands the short forms in a tidy description, and checks it against `_Description`."""
+    if isinstance(given.get("choices"), dict):
         given["choices"] = {
-            k: {"options": v} if isinstance(v, list) else v for k, v in choices.items()
+            field: {"options": choice} if isinstance(choice, list) else choice
+            for field, choice in given["choices"].items()
         }
     if isinstance(given.get("resolutions"), int):
         given["resolutions"] = [given["resolutions"]]
     try:
-        spec = _Description(**given).model_dump(exclude_unset=True)
+        return _Description.model_validate(given).model_dump(exclude_unset=True)
     except ValidationError as error:
-        first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-        parts = (part + 1 if isinstance(part, int) else part[:40] for part in first["loc"][:4])
-        known = f"; there are {listing(_Description.model_fields)}" * (len(first["loc"]) == 1)
-        problem = f"unknown key{known}" if first["type"] == "extra_forbidden" else first["msg"]
-        raise InputError(f"{' > '.join(map(str, parts))}: {problem}") from None
+        raise InputError(_first_problem(error)) from None
 
+
+def _first_problem(error: ValidationError) -> str:
+    """Returns one problem with its place. An unknown key comes first, as it explains the rest."""
+    problems = error.errors(include_url=False, include_context=False, include_input=False)
+    unknown_keys = [problem for problem in problems if problem["type"] == "extra_forbidden"]
+    problem = (unknown_keys or problems)[0]
+    place = " > ".join(
+        str(part + 1) if isinstance(part, int) else part[:40] for part in problem["loc"][:4]
+    )
+    if not unknown_keys:
+        return f"{place}: {problem['msg']}"
+    if len(problem["loc"]) > 1:
+        return f"{place}: unknown key"
+    return f"{place}: unknown key; there are {listing(_Description.model_fields)}"
+
+
+def _complete(spec: Spec) -> Spec:
+    """Checks the parts of a description against each other, and fills in the defaults."""
+    if is_space(spec["name"]) or spec["name"] == _KERNEL_TABLE_NAME:
+        raise InputError(f"{spec['name']} is the name of a built-in space; set another `name`")
     spec["description"] = spec.get("description") or ""
+    _complete_input(spec)
+    _check_own_blocks(spec)
+    for number, layer in enumerate(spec["layers"], 1):
+        layer["name"] = layer.get("name") or f"layer{number}"
+        _check_layer(layer)
+    name, uses = Counter(layer["name"] for layer in spec["layers"]).most_common(1)[0]
+    if uses > 1:
+        raise InputError(f"{uses} layers are named {name}")
+    slots.check_size(spec)
+    for layer in spec["layers"]:
+        if "depth" in layer:
+            _complete_repeat(layer, spec)
+    slots.check_size(spec)  # The repeats have grown.
+    _complete_choices(spec)
+    return spec
+
+
+def _complete_input(spec: Spec) -> None:
+    """Settles the shape of the input and the resolutions."""
     if spec.get("input") and spec.get("channels"):
         raise InputError("give either channels, for square images, or input")
     if not spec.get("input"):
         spec["channels"] = spec.get("channels") or 3
-    elif "r" not in spec["input"]:  # every arch has a resolution, though here it changes nothing
-        spec["resolutions"] = [min(max(*spec["input"][1:], 8), 1024)]
+    elif "r" not in spec["input"]:
+        # Every arch has a resolution, though here it changes nothing.
+        spec["resolutions"] = [min(max([MIN_RESOLUTION, *spec["input"][1:]]), MAX_RESOLUTION)]
     if not spec.get("resolutions"):
         raise InputError("resolutions is missing: list the sizes of the input, as in [96, 128]")
     spec["resolutions"] = sorted(set(spec["resolutions"]))
     if len(spec["resolutions"]) == 1:
         spec.setdefault("standard_resolution", spec["resolutions"][0])
-    for name in spec.get("blocks", {}).keys() & {*BLOCK_TYPES, *steps.JOINS, *ops.ACTIVATIONS}:
-        raise InputError(f"blocks > {name}: latlab has a block or an op of that name")
-    for number, layer in enumerate(spec["layers"], 1):
-        layer["name"] = layer.get("name") or f"layer{number}"
-        _check_layer(layer)
-    for name, count in Counter(layer["name"] for layer in spec["layers"]).items():
-        if count > 1:
-            raise InputError(f"{count} layers are named {name}")
-    _count_choices(spec)
-    return spec
+    if spec.get("standard_resolution") is not None:
+        read_resolution(spec["standard_resolution"])
 
 
-def _check_layer(layer: dict[str, Any]) -> None:
-    def refuse(problem: str) -> None:
-        raise InputError(f"layer {layer['name']}: {problem}")
+def _check_own_blocks(spec: Spec) -> None:
+    """Checks the names of the user's blocks, and the ONNX graph of each exported step."""
+    for part in ("blocks", "exports"):
+        for name, steps in spec.get(part, {}).items():
+            if name in BLOCK_TYPES or name in JOINS or name in ops.ACTIVATIONS:
+                raise InputError(f"{part} > {name}: latlab has a block or an op of that name")
+            for step in steps:
+                if step["op"] == EXPORTED:
+                    # This imports onnx, which most descriptions have no need of.
+                    from latency_tables.spaces.exported_steps import check_exported_step
 
-    def is_value(value: Any) -> bool:
-        listed = value if isinstance(value, list) else [value]
-        return not any(isinstance(each, dict | list) for each in listed)
+                    check_exported_step(step, f"{part} > {name}")
 
+
+def _check_layer(layer: Layer) -> None:
+    """Checks that each parameter is a plain value, or a well-formed reference to a choice."""
+    place = f"layer {layer['name']}"
     for key, value in layer.items():
-        if not isinstance(value, dict) and key not in ("depth", "variant") and is_value(value):
+        if _is_value(value) and key not in ("depth", "variant"):
             continue
-        if not (
-            isinstance(value, dict)
-            and isinstance(value.get("choice"), str)
-            and value.keys() <= {"choice", "index", "values"}
-            and type(value.get("index", 0)) is int
-            and isinstance(values := value.get("values", []), list)
-        ):
-            refuse(f"write {key} as {{choice: NAME}}, with `values` or `index` if need be")
-        elif key != "variant":
-            if not all(map(is_value, values)):
-                refuse(f"the values of {key} are numbers, words or pairs")
-        elif not values or not all(
-            isinstance(v, dict) and all(map(is_value, v.values())) for v in values
-        ):
-            refuse("the values of a variant are mappings of parameters")
-    variants = layer.get("variant", {}).get("values", [{}])
-    if not layer.get("block") and not all("block" in variant for variant in variants):
-        refuse("it has no block")
+        if not _is_reference(value):
+            raise InputError(
+                f"{place}: write {key} as {{choice: NAME}}, with `values` or `index` if need be"
+            )
+        values = value.get("values", [])
+        if key != "variant" and not all(map(_is_value, values)):
+            raise InputError(f"{place}: the values of {key} are numbers, words or pairs")
+        if key == "variant" and not (values and all(map(_is_variant, values))):
+            raise InputError(f"{place}: the values of a variant are mappings of parameters")
+    for variant in slots.variants_of(layer) or [{}]:
+        if not isinstance(variant.get("block", layer.get("block")), str):
+            raise InputError(f"{place}: it has no block")
 
 
-def _count_choices(spec: dict[str, Any]) -> None:
-    """A list of choices is as long as the layers need, unless it says otherwise."""
+def _is_value(value: Any) -> bool:
+    """Says whether this is a number, a word, or a short list of those."""
+    entries = value if isinstance(value, list) else [value]
+    is_nested = any(isinstance(entry, dict | list) for entry in entries)
+    return len(entries) <= _MAX_LIST_ENTRIES and not is_nested
+
+
+def _is_reference(value: Any) -> bool:
+    return (
+        isinstance(value, dict)
+        and value.keys() <= {"choice", "index", "values"}
+        and isinstance(value.get("choice"), str)
+        and type(value.get("index", 0)) is int
+        and isinstance(value.get("values", []), list)
+    )
+
+
+def _is_variant(value: Any) -> bool:
+    return isinstance(value, dict) and all(map(_is_value, value.values()))
+
+
+def _complete_repeat(layer: Layer, spec: Spec) -> None:
+    """Gives a layer with a `depth` as many slots as its greatest depth, unless it has more."""
+    depth = layer["depth"]
+    # An unknown choice is reported later, along with the known ones.
+    depths = depth.get("values") or spec["choices"].get(depth["choice"], {}).get("options", [1])
+    if not all(type(blocks) is int and blocks >= 0 for blocks in depths) or not max(depths):
+        raise InputError(f"layer {layer['name']}: a depth is a whole number of blocks")
+    if layer.setdefault("repeat", max(depths)) < max(depths):
+        raise InputError(f"layer {layer['name']}: its depth can be more than its repeat")
+
+
+def _complete_choices(spec: Spec) -> None:
+    """Checks each list of choices, and makes one with no `count` as long as the layers need."""
     choices = spec["choices"]
-    for name, choice in choices.items():
-        if name in _RESERVED:
-            raise InputError(f"choices > {name}: a choice cannot be named {listing(_RESERVED)}")
-        if len(set(choice["options"])) < len(choice["options"]):
-            raise InputError(f"choices > {name}: an option is listed twice")
-    slots.check_size(spec | {"choices": {k: v | {"count": 1} for k, v in choices.items()}})
-    for layer in (layer for layer in spec["layers"] if "depth" in layer):
-        depth = layer["depth"]
-        depths = depth.get("values") or choices.get(depth["choice"], {}).get("options", [1])
-        if not all(type(each) is int and each >= 0 for each in depths) or not max(depths):
-            raise InputError(f"layer {layer['name']}: a depth is a whole number of blocks")
-        if layer.setdefault("repeat", max(depths)) < max(depths):
-            raise InputError(f"layer {layer['name']}: its depth can be more than its repeat")
-    slots.check_size(spec | {"choices": {k: v | {"count": 1} for k, v in choices.items()}})
-    roomy = {k: {"count": v.get("count") or slots.MAX_VARIABLES} | {"options": v["options"]}
-             for k, v in choices.items()}  # fmt: skip
-    variables = slots.read_variables({"choices": roomy})
-    placed = slots.read_slots(spec | {"choices": roomy}, variables)
-    used = [variables[lookup.variable] for slot in placed for lookup in slot.lookups]
-    for name, choice in choices.items():
-        positions = [variable.position for variable in used if variable.field == name]
-        if not positions:
-            raise InputError(f"choices > {name}: no layer lets it make a difference")
-        choices[name] = {
-            "count": choice.get("count") or max(positions) + 1,
+    for field, choice in choices.items():
+        if field in _RESERVED_FIELDS:
+            raise InputError(
+                f"choices > {field}: a choice cannot be named {listing(_RESERVED_FIELDS)}"
+            )
+        options = choice["options"]
+        spellings = {str(option).lower() for option in options}
+        if min(len(set(options)), len(spellings)) < len(options):
+            raise InputError(f"choices > {field}: an option is listed twice")
+    needed = slots.needed_counts(spec)
+    for field, choice in choices.items():
+        if not needed[field]:
+            raise InputError(f"choices > {field}: no layer lets it make a difference")
+        choices[field] = {
+            "count": choice.get("count") or needed[field],
             "options": choice["options"],
         }

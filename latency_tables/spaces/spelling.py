@@ -1,10 +1,15 @@
-"""Reads every spelling of an arch into codes and a resolution, and writes the text form."""
+"""Reads every spelling of an arch into codes and a resolution, and writes the text form.
+
+The text form joins the entries of each field with commas and the fields with colons, and ends in
+the resolution: `2,3:3,5,0,7,7,3@192`. The dict form has a list for each field, and the key `r`.
+"""
 
 import ast
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import repeat
+from math import isfinite
 from numbers import Real
 from operator import getitem
 from typing import Any
@@ -19,10 +24,12 @@ RESOLUTION_KEYS = ("r", "image_size", "resolution")
 MIN_RESOLUTION, MAX_RESOLUTION = 8, 1024
 MAX_ARCH_CHARS = 10_000
 
-_UNKNOWN = repeat(UNUSED)
+_UNUSED_FOR_EVER = repeat(UNUSED)
+_COMMA_FOR_EVER = repeat(",")
 
 
 def read_resolution(value: Any) -> int:
+    """Returns a resolution that is given as a number, as text, or as a list of one."""
     entries = _entries(value)
     pixels = _plain(entries[0]) if len(entries) == 1 else None
     if not (
@@ -38,7 +45,7 @@ def read_resolution(value: Any) -> int:
 
 
 def read_literal(text: str) -> Any:
-    """JSON, or the Python literal that `str(dict)` leaves in a CSV file. Nothing is evaluated."""
+    """Reads JSON, or the Python literal that `str(dict)` leaves in a CSV file. No code is run."""
     if len(text) > MAX_ARCH_CHARS:
         raise InputError(f"an arch of {len(text):,} characters is over {MAX_ARCH_CHARS:,}")
     try:
@@ -47,7 +54,186 @@ def read_literal(text: str) -> Any:
         raise InputError(f"{excerpt(text)} is neither JSON nor a Python literal") from error
 
 
+class ArchNotation:
+    """Reads and writes the archs of one space."""
+
+    def __init__(self, space_name: str, choices: Choices, standard_resolution: int | None) -> None:
+        self._space_name = space_name
+        self._choices = choices
+        self._standard_resolution = standard_resolution
+        self._lengths = [(field, len(span)) for field, span in choices.fields.items()]
+        self._commas = [length - 1 for _, length in self._lengths]
+        self._code_of = [
+            _codes_by_spelling(variable.options, canonical)
+            for variable, canonical in zip(
+                choices.variables, choices.canonical.tolist(), strict=True
+            )
+        ]
+        self._text_of = _texts_by_code(choices)
+
+    def write(self, codes: bytes, resolution: int) -> str:
+        """Returns the text form of an arch's normal codes."""
+        return f"{''.join(map(getitem, self._text_of, codes))}{resolution}"
+
+    def read(self, arch: Any) -> tuple[bytes, int]:
+        """Returns the normal codes and the resolution of an arch in any spelling.
+
+        Searches look up millions of archs, so the two usual spellings are tried first, by a short
+        way. Everything else goes the long way, which also says what is wrong with a bad arch.
+        """
+        try:
+            entries, pixels = (
+                self._split_dict(arch) if type(arch) is dict else self._split_text(arch)
+            )
+            codes = bytes(map(dict.get, self._code_of, entries, _UNUSED_FOR_EVER))
+        except (KeyError, TypeError, ValueError, AttributeError):
+            return self._read_any_spelling(arch)
+        if type(pixels) is int and MIN_RESOLUTION <= pixels <= MAX_RESOLUTION:
+            normal = self._choices.mark_unused(codes)
+            if normal:
+                return normal, pixels
+        return self._read_any_spelling(arch)
+
+    def _split_dict(self, arch: dict[str, Any]) -> tuple[list[Any], Any]:
+        """Returns the entries and resolution of a dict of full lists. Any other dict raises."""
+        entries: list[Any] = []
+        for field, length in self._lengths:
+            values = arch[field]
+            if len(values) != length or not isinstance(values, (list, tuple, np.ndarray)):
+                raise ValueError(field)
+            entries.extend(values)
+        has_empty_width = arch.get("wid", 0) is None
+        if len(arch) != len(self._lengths) + 1 + has_empty_width:
+            raise ValueError("the dict has other keys")
+        pixels = arch["r"] if "r" in arch else arch["image_size"]
+        if type(pixels) is list:
+            (pixels,) = pixels
+        return entries, pixels
+
+    def _split_text(self, arch: str) -> tuple[list[Any], Any]:
+        """Returns the entries and resolution of a text with full lists. Anything else raises."""
+        body, at_sign, pixels = arch.partition("@")
+        if list(map(str.count, body.split(":"), _COMMA_FOR_EVER)) != self._commas:
+            raise ValueError("the lists have other lengths")
+        entries = body.replace(":", ",").split(",")
+        return entries, int(pixels) if at_sign else self._standard_resolution
+
+    def _read_any_spelling(self, arch: Any) -> tuple[bytes, int]:
+        given = self._as_dict(arch)
+        resolution = self._pop_resolution(given)
+        if given.pop("wid", None) is not None:
+            raise InputError("'wid' must be null: the width is part of the space's name")
+        fields = self._choices.fields
+        if given.keys() != fields.keys():
+            raise InputError(
+                f"an arch of {self._space_name} has the keys {listing([*fields, 'r'])}, "
+                f"not {excerpt(list(given))}"
+            )
+        return self._read_lists({field: _entries(given[field]) for field in fields}), resolution
+
+    def _as_dict(self, arch: Any) -> dict[str, Any]:
+        """Returns the parts of an arch under lower-case keys, without reading their entries."""
+        if isinstance(arch, str) and (len(arch) > MAX_ARCH_CHARS or arch.lstrip().startswith("{")):
+            arch = read_literal(arch.strip())
+        if isinstance(arch, Mapping):
+            return {str(key).strip().lower(): value for key, value in arch.items()}
+        if not isinstance(arch, str):
+            raise InputError(f"an arch is text or a dict, not {excerpt(arch)}")
+        body, at_sign, pixels = arch.partition("@")
+        lists = body.split(":")
+        if len(lists) != len(self._lengths):
+            form = ":".join(f"<{length} {field}>" for field, length in self._lengths)
+            raise InputError(
+                f"{excerpt(arch)} is not an arch of {self._space_name}: {form}@<pixels>"
+            )
+        parts = dict(zip(self._choices.fields, lists, strict=True))
+        return parts | {"r": pixels} if at_sign else parts
+
+    def _pop_resolution(self, given: dict[str, Any]) -> int:
+        """Removes the resolution from an arch's parts and returns it, or else the standard one."""
+        stated = {read_resolution(given.pop(key)) for key in RESOLUTION_KEYS if key in given}
+        if len(stated) > 1:
+            raise InputError(f"the arch has two resolutions: {listing(sorted(stated))}")
+        if stated:
+            return stated.pop()
+        if self._standard_resolution is None:
+            raise InputError(f"{self._space_name} has no standard resolution: add one, as in @224")
+        return read_resolution(self._standard_resolution)
+
+    def _read_lists(self, lists: dict[str, list[Any]]) -> bytes:
+        """Returns normal codes. A list is full, or has entries only for the variables in use."""
+        fields = self._choices.fields
+        entries: dict[int, Any] = {}
+        # Full lists come first, since they hold the depths that say which variables are in use.
+        for field, span in fields.items():
+            if len(lists[field]) == len(span):
+                entries.update(zip(span, lists[field], strict=True))
+        codes = self._read_entries(entries)
+        for field, span in fields.items():
+            if len(lists[field]) == len(span):
+                continue
+            in_use = [variable for variable in span if codes[variable] != UNUSED]
+            if len(lists[field]) != len(in_use):
+                short = (
+                    f", or {len(in_use)} for the blocks in use" if len(in_use) < len(span) else ""
+                )
+                raise InputError(
+                    f"{field} has {len(lists[field])} entries; "
+                    f"{self._space_name} takes {len(span)}{short}"
+                )
+            entries.update(zip(in_use, lists[field], strict=True))
+            codes = self._read_entries(entries)
+        for variable, code in enumerate(codes):
+            if code != UNUSED and variable not in entries:
+                raise InputError(f"{self._choices.variables[variable]} is in use, and has no entry")
+        return codes
+
+    def _read_entries(self, entries: dict[int, Any]) -> bytes:
+        """Returns normal codes for the entries that are known so far, given by variable.
+
+        A variable that is in use and has no entry yet gets the code 0.
+        """
+        codes = np.full((1, len(self._code_of)), UNUSED, dtype=np.uint8)
+        for variable, entry in entries.items():
+            code_of = self._code_of[variable]
+            as_written = code_of.get(entry.lower()) if isinstance(entry, str) else None
+            codes[0, variable] = (
+                code_of.get(_plain(entry), UNUSED) if as_written is None else as_written
+            )
+        is_unknown = self._choices.active(codes)[0] & (codes[0] == UNUSED)
+        for index in np.flatnonzero(is_unknown).tolist():
+            if index in entries:
+                unknown = self._choices.variables[index]
+                raise InputError(
+                    f"{unknown} is {excerpt(entries[index])}; "
+                    f"{self._space_name} offers {listing(unknown.options)}"
+                )
+        return self._choices.normalise(codes).tobytes()
+
+
+def _codes_by_spelling(options: Sequence[Any], canonical: list[int]) -> dict[Any, int]:
+    """Returns one variable's canonical codes, by each way to write its options."""
+    pairs = list(zip(options, canonical, strict=False))
+    codes: dict[Any, int] = {_plain(option): code for option, code in pairs}
+    # An option as it is written wins over another that is merely the same number.
+    for option, code in pairs:
+        codes |= dict.fromkeys((option, str(option), str(option).lower()), code)
+    return codes
+
+
+def _texts_by_code(choices: Choices) -> list[dict[int, str]]:
+    """Returns each variable's text for each code, with the punctuation that follows it."""
+    endings = {span[-1]: ":" for span in choices.fields.values()}
+    endings[len(choices.variables) - 1] = "@"
+    texts = []
+    for index, variable in enumerate(choices.variables):
+        words = dict(enumerate(variable.options)) | {UNUSED: 0}
+        texts.append({code: f"{word}{endings.get(index, ',')}" for code, word in words.items()})
+    return texts
+
+
 def _entries(value: Any) -> list[Any]:
+    """Returns the entries of a list, which may be written as text with commas or spaces."""
     if isinstance(value, str):
         return re.findall(r"[^\s,\[\]()'\"]+", value)
     if isinstance(value, np.ndarray):
@@ -55,139 +241,11 @@ def _entries(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _plain(token: Any) -> float | str:
-    """A number as a float, anything else as lower-case text."""
+def _plain(entry: Any) -> float | str:
+    """Returns a finite number as a float, and anything else as lower-case text."""
     try:
-        return float(token) if isinstance(token, str | Real) else str(token)
+        if isinstance(entry, str | Real) and isfinite(float(entry)):
+            return float(entry)
     except (ValueError, OverflowError):
-        return str(token).lower()
-
-
-class Speller:
-    def __init__(self, name: str, choices: Choices, standard: int | None) -> None:
-        self._name, self._choices, self._standard = name, choices, standard
-        self._lengths = [(field, len(span)) for field, span in choices.fields.items()]
-        self._commas = [length - 1 for _, length in self._lengths]
-        self._codes = [
-            {
-                spelling: code
-                for code, option in enumerate(variable.options)
-                for spelling in (option, str(option), str(option).lower(), _plain(option))
-            }
-            for variable in choices.variables
-        ]
-        ends = {span[-1]: ":" for span in choices.fields.values()} | {len(self._codes) - 1: "@"}
-        self._words = [
-            {
-                code: f"{option}{ends.get(at, ',')}"
-                for code, option in [*enumerate(v.options), (UNUSED, 0)]
-            }
-            for at, v in enumerate(choices.variables)
-        ]
-
-    def write(self, codes: bytes, resolution: int) -> str:
-        return f"{''.join(map(getitem, self._words, codes))}{resolution}"
-
-    def skim(self, arch: Any) -> tuple[bytes, int] | None:
-        """The two common spellings, quickly. None, or UNUSED where it matters, means: `read` it."""
-        try:
-            if type(arch) is dict:
-                tokens: list[Any] = []
-                for field, length in self._lengths:
-                    entries = arch[field]
-                    if len(entries) != length or type(entries) is str:
-                        return None
-                    tokens.extend(entries)
-                if len(arch) - (arch.get("wid", 0) is None) != len(self._lengths) + 1:
-                    return None
-                pixels = arch["r"] if "r" in arch else arch["image_size"]
-                if type(pixels) is list:
-                    (pixels,) = pixels
-            else:
-                body, marked, suffix = arch.partition("@")
-                if list(map(str.count, body.split(":"), repeat(","))) != self._commas:
-                    return None
-                tokens = body.replace(":", ",").split(",")
-                pixels = int(suffix) if marked else self._standard
-            if type(pixels) is not int or not MIN_RESOLUTION <= pixels <= MAX_RESOLUTION:
-                return None
-            return bytes(map(dict.get, self._codes, tokens, _UNKNOWN)), pixels
-        except (KeyError, TypeError, ValueError, AttributeError):
-            return None
-
-    def read(self, arch: Any) -> tuple[bytes, int]:
-        """Any spelling, as normalised codes, or an error that names what is wrong."""
-        if skimmed := self.skim(arch):
-            codes = np.frombuffer(skimmed[0], np.uint8)[None]
-            if not (self._choices.active(codes) & (codes == UNUSED)).any():
-                return self._choices.normal(skimmed[0]), skimmed[1]
-        fields = self._fields(arch)
-        pixels = {read_resolution(fields.pop(key)) for key in RESOLUTION_KEYS if key in fields}
-        if len(pixels) > 1:
-            raise InputError(f"the arch has two resolutions: {listing(sorted(pixels))}")
-        resolution = pixels.pop() if pixels else self._standard
-        if resolution is None:
-            raise InputError(f"{self._name} has no standard resolution: add one, as in @224")
-        if fields.pop("wid", None) is not None:
-            raise InputError("'wid' must be null: the width is part of the space's name")
-        expected = self._choices.fields
-        if fields.keys() != expected.keys():
-            raise InputError(
-                f"an arch of {self._name} has the keys {listing([*expected, 'r'])}, "
-                f"not {excerpt(list(fields))}"
-            )
-        return self._encode({field: _entries(fields[field]) for field in expected}), resolution
-
-    def _fields(self, arch: Any) -> dict[str, Any]:
-        if isinstance(arch, str) and (len(arch) > MAX_ARCH_CHARS or arch.lstrip().startswith("{")):
-            arch = read_literal(arch.strip())
-        if isinstance(arch, Mapping):
-            return {str(key).strip().lower(): value for key, value in arch.items()}
-        if not isinstance(arch, str):
-            raise InputError(f"an arch is text or a dict, not {excerpt(arch)}")
-        body, marked, pixels = arch.partition("@")
-        parts = body.split(":")
-        if len(parts) != len(self._lengths):
-            form = ":".join(f"<{length} {field}>" for field, length in self._lengths)
-            raise InputError(f"{excerpt(arch)} is not an arch of {self._name}: {form}@<pixels>")
-        return dict(zip(self._choices.fields, parts, strict=True)) | (
-            {"r": pixels} if marked else {}
-        )
-
-    def _encode(self, fields: dict[str, list[Any]]) -> bytes:
-        choices = self._choices
-        codes = np.full((1, len(choices.variables)), UNUSED, dtype=np.uint8)
-        tokens: dict[int, Any] = {}
-
-        def place(variables: Any, entries: list[Any]) -> None:
-            for at, token in zip(variables, entries, strict=True):
-                tokens[at] = token
-                codes[0, at] = self._codes[at].get(_plain(token), UNUSED)
-
-        # Full lists first: they hold the depths that say where a short list's entries go.
-        for field, span in choices.fields.items():
-            if len(fields[field]) == len(span):
-                place(span, fields[field])
-        active = choices.active(codes)[0]
-        self._check(tokens, active & (codes[0] == UNUSED))
-        for field, span in choices.fields.items():
-            entries, used = fields[field], [at for at in span if active[at]]
-            if len(entries) not in (len(span), len(used)):
-                shorter = f", or {len(used)} for the blocks in use" * (len(used) < len(span))
-                raise InputError(
-                    f"{field} has {len(entries)} entries; {self._name} takes {len(span)}{shorter}"
-                )
-            if len(entries) != len(span):
-                place(used, entries)
-                active = choices.active(codes)[0]
-                self._check(tokens, active & (codes[0] == UNUSED))
-        return choices.normalise(codes).tobytes()
-
-    def _check(self, tokens: dict[int, Any], unknown: Any) -> None:
-        for at in np.flatnonzero(unknown).tolist():
-            if at in tokens:
-                variable = self._choices.variables[at]
-                raise InputError(
-                    f"{variable} is {excerpt(tokens[at])}; "
-                    f"{self._name} offers {listing(variable.options)}"
-                )
+        pass
+    return str(entry).lower()

@@ -1,6 +1,8 @@
 import copy
 import json
+import pickle
 from pathlib import Path
+from unittest.mock import create_autospec
 
 import numpy as np
 import onnxruntime
@@ -14,7 +16,14 @@ from torch import nn
 from latency_tables import LatlabError, get_space, load_table, save_table
 from latency_tables.errors import InputError
 from latency_tables.lowering.model_file import model_bytes
+from latency_tables.network.ops import Activation
+from latency_tables.spaces import layout, variants
+from latency_tables.spaces.counting import count_many
+from latency_tables.spaces.plain_yaml import read_yaml
+from latency_tables.spaces.released import upgrade_spec
+from latency_tables.spaces.space import Space
 from latency_tables.tables.file import table_bytes
+from pfnas_client.cnas.rules import read_rules
 from tests.latency_tables.test_lowering import assert_lowerings_agree
 from tests.support import simulated
 
@@ -182,3 +191,213 @@ def test_a_key_that_is_given_twice_is_refused(tmp_path):
     (tmp_path / "s.yaml").write_text("choices:\n  k: [3, 9]\n  k: [5, 7]\n")
     with pytest.raises(InputError, match="line 3: k is given twice"):
         get_space(tmp_path / "s.yaml")
+
+
+def one_layer(layer, **parts):
+    return {"name": "mine", "resolutions": [32], "layers": [{"name": "body"} | layer]} | parts
+
+
+CONV = {"block": "conv", "out": 8, "repeat": 3}
+CHOSEN_STRIDES = {
+    "shared": CONV | {"stride": {"choice": "s", "index": 0}},
+    "next": CONV | {"stride": {"choice": "s"}},
+    "variant": CONV | {"variant": {"choice": "s", "values": [{"stride": 1}, {"stride": 2}]}},
+}
+
+
+@pytest.mark.parametrize("layer", CHOSEN_STRIDES.values(), ids=CHOSEN_STRIDES)
+def test_a_chosen_stride_goes_to_the_first_block_only(layer):
+    net = get_space(one_layer(layer, choices={"s": [1, 2]})).largest().network()
+    assert [block.output for block in net.blocks] == [(8, 16, 16)] * 3
+
+
+def two_kinds_of_block(rules):
+    """Has a ReLU in a built-in block, and then a ReLU and a GELU in a block of the user's."""
+    description = {
+        "resolutions": [8],
+        "choices": {"out": [8, 16]},
+        "blocks": {"own": [{"op": "conv", "out": 8, "act": "relu"}, {"op": "gelu"}]},
+        "layers": [{"block": "conv", "out": {"choice": "out"}, "act": "relu"}, {"block": "own"}],
+    }
+    return variants.changed(get_space(description), rules)
+
+
+def activations(space):
+    ops = [node.op for block in space.largest().network().blocks for node in block.nodes]
+    return [op.kind for op in ops if isinstance(op, Activation)]
+
+
+def test_an_op_is_swapped_once_in_a_users_block_as_in_ours():
+    assert activations(two_kinds_of_block(["relu=gelu", "gelu=tanh"])) == ["gelu", "gelu", "tanh"]
+
+
+def test_a_released_space_keeps_its_double_swaps_under_another_key():
+    today = two_kinds_of_block(["relu=gelu", "gelu=tanh"])
+    released = Space(upgrade_spec(today.spec))
+    assert activations(released) == ["gelu", "tanh", "tanh"]
+    assert released.key != today.key
+    assert get_space(released.spec) == released == Space(upgrade_spec(released.spec))
+
+
+@pytest.mark.parametrize(("kind", "count"), [("shared", 1), ("next", 3), ("variant", 3)])
+def test_a_released_space_keeps_its_repeated_strides_under_another_key(kind, count):
+    choices = {"s": {"count": count, "options": [1, 2]}}
+    today = get_space(one_layer(CHOSEN_STRIDES[kind], choices=choices))
+    released = Space(upgrade_spec(today.spec))
+    arch = released.largest()
+    assert str(arch) == ",".join("2" * count) + "@32" and arch.network().output == (8, 4, 4)
+    assert list(arch.by_slot()) == ["body.1", "body.2", "body.3"]
+    assert released.key != today.key
+    assert get_space(released.spec) == released == Space(upgrade_spec(released.spec))
+
+
+def test_released_spaces_that_read_the_same_today_are_left_as_they_are():
+    never_strides = CONV | {"variant": {"choice": "s", "values": [{"stride": 1}, {"kernel": 3}]}}
+    spaces = [
+        *map(get_space, ["fbnet", "cnas-resnet+relu=gelu+gelu=tanh", SPEECH]),
+        get_space(one_layer(CHOSEN_STRIDES["next"] | {"repeat": 1}, choices={"s": [1, 2]})),
+        get_space(one_layer(never_strides, choices={"s": [1, 2]})),
+        two_kinds_of_block(["relu=silu"]),
+        two_kinds_of_block(["hswish=silu", "silu=tanh"]),
+    ]
+    for space in spaces:
+        assert upgrade_spec(space.spec) is space.spec
+
+
+@pytest.mark.parametrize(("version", "side"), [(1, 4), (2, 16)])
+def test_a_tables_space_is_read_as_the_version_of_its_file_meant_it(tmp_path, version, side):
+    spec = get_space(one_layer(CHOSEN_STRIDES["shared"], choices={"s": [1, 2]})).spec
+    table = {"format": "latlab-table", "version": version, "space": spec}
+    (tmp_path / "t.json").write_text(json.dumps(table))
+    assert get_space(tmp_path / "t.json").largest().network().output == (8, side, side)
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ('{"format": "latlab-table", "version": 1}', "is a kernel table"),
+        ('{"format": "latlab-table", "space": {"name": "a"}}', "damaged: its space lacks"),
+        ('{"d": [2, 2]}', "not a latlab table"),
+        ("d: 2", "not JSON"),
+    ],
+)
+def test_a_json_file_without_a_space_is_refused(tmp_path, text, problem):
+    (tmp_path / "t.json").write_text(text)
+    with pytest.raises(InputError, match=problem):
+        get_space(tmp_path / "t.json")
+
+
+def test_yaml_scalars_mean_what_they_look_like():
+    text = "[064, -08, 1:30, no, On, 1_0, 2027-02-30, 1e-3, .5, TRUE, ~, =]"
+    expected = [64, -8, "1:30", "no", "On", "1_0", "2027-02-30", 0.001, 0.5, True, None, "="]
+    assert read_yaml(text) == expected
+
+
+def test_yes_and_no_are_words_as_options_and_still_switch_a_flag(tmp_path):
+    text = """
+        description: 2027-02-30
+        resolutions: 016
+        choices: {on: [no, yes]}
+        layers: [{block: conv, out: 064, bias: %s, bn: {choice: on}}]"""
+    (tmp_path / "words.yaml").write_text(text % "off")
+    (tmp_path / "flags.yaml").write_text(text % "false")
+    space = get_space(tmp_path / "words.yaml")
+    assert [space.parse(arch).counts.params for arch in ("no@16", "yes")] == [3 * 64, 5 * 64]
+    assert space == get_space(tmp_path / "flags.yaml")
+
+
+def aliases(form):
+    """Returns a short flow sequence that stands for a billion values."""
+    levels = (f"&a{n} {form % ', '.join([f'*a{n - 1}'] * 10)}" for n in range(1, 10))
+    return f"[&a0 {{x: 1}}, {', '.join(levels)}]"
+
+
+@pytest.mark.parametrize("form", ["[%s]", "{<<: [%s]}"])
+@pytest.mark.parametrize(
+    ("read", "text"),
+    [
+        (get_space, "exports: {a: [{op: exported, fragment: %s}]}"),
+        (get_space, "description: %s"),
+        (read_rules, "forbid: %s"),
+    ],
+)
+def test_aliases_cannot_multiply_under_any_key_of_any_file(tmp_path, read, text, form):
+    (tmp_path / "s.yaml").write_text(text % aliases(form))
+    with pytest.raises(InputError, match="at most 500,000 values"):
+        read(tmp_path / "s.yaml")
+
+
+@pytest.mark.parametrize("text", ["&a [*a]", "[" * 5000, "!!int many", "!!bool maybe", "9" * 5000])
+def test_yaml_that_cannot_be_built_is_refused(text):
+    with pytest.raises(InputError):
+        read_yaml(text)
+
+
+@pytest.mark.parametrize(
+    ("fragment", "problem"),
+    [
+        ([[1]], "a fragment is JSON text"),
+        ("{", "fragment: Invalid JSON"),
+        ({"nodes": [["Frobnicate", ["x"], ["y"], {}]]}, "holds 'Frobnicate'"),
+        ({"nodes": [["Relu", ["z"], ["y"], {}]]}, "reads 'z'"),
+        ({"weights": [["w", [10**6, 10**6], 0.1]]}, "1,000,000,000,000 weights"),
+        ({"constants": [["c", "int64", [10**9], [1]]]}, "do not fit its shape"),
+        ({"result": "z"}, "never makes its result"),
+    ],
+)
+def test_a_fragment_in_a_description_is_checked(fragment, problem):
+    def described(fragment):
+        step = {"op": "exported", "fragment": fragment, "result": [3, 32, 32]}
+        layer = {"block": "own", "unused": {"choice": "k"}}
+        return get_space(one_layer(layer, choices={"k": [1, 2]}, blocks={"own": [step]}))
+
+    relu = ["Relu", ["x"], ["y"], {}]
+    sound = {"opset": 17, "result": "y", "nodes": [relu], "weights": [], "constants": []}
+    assert described(json.dumps(sound)).largest().network().output == (3, 32, 32)
+    with pytest.raises(InputError, match=f"blocks > own.*{problem}"):
+        described(json.dumps(sound | fragment) if isinstance(fragment, dict) else fragment)
+
+
+def dense_space(layers):
+    steps = [{"op": "conv", "out": "$growth"}, {"op": "concat", "with": "input"}]
+    layer = {"block": "dense", "growth": {"choice": "growth"}, "repeat": layers}
+    return one_layer(layer, choices={"growth": [8, 16]}, blocks={"dense": steps})
+
+
+def test_concatenating_layers_cost_as_much_as_their_blocks_and_not_their_histories(monkeypatch):
+    counted = create_autospec(Space.slot_recipe, side_effect=Space.slot_recipe)
+    monkeypatch.setattr(Space, "slot_recipe", counted)
+    get_space(dense_space(16))
+    assert counted.call_count == 2 * sum(range(1, 17))  # There are 131,070 cells.
+    with pytest.raises(InputError, match="too large at layer body.18: .* 300,000 combinations"):
+        get_space(dense_space(100))
+
+
+def test_a_space_is_refused_once_its_blocks_hold_too_many_ops(monkeypatch):
+    monkeypatch.setattr(layout, "MAX_TOTAL_SIZE", 100)
+    with pytest.raises(InputError, match="too large at layer body.[2-5]: .* 100 ops"):
+        get_space(dense_space(12))
+
+
+def test_modules_are_exported_when_needed_and_all_of_them_before_the_space_leaves():
+    made = []
+
+    def dense(shape, width):
+        made.append((shape, width))
+        return nn.Linear(shape[-1], width)
+
+    layer = {"block": dense, "width": {"choice": "width"}, "repeat": 2}
+    description = {"input": ["r", 5], "resolutions": [8, 16], "choices": {"width": [2, 3, 4]}}
+    space = get_space(description | {"layers": [layer]})
+    assert len(made) == 2  # These are the smallest net's.
+    archs = space.at([16]).sample(60, seed=0)
+    assert set(map(space.parse, map(str, archs))) == set(archs) and len(made) == 2
+
+    seed = torch.get_rng_state()
+    assert count_many(space, space.encode(["4,3@16"] * 60))[0, 0] == 6 * 4 + 5 * 3
+    assert len(made) == 4 and torch.equal(seed, torch.get_rng_state())
+
+    sent = pickle.loads(pickle.dumps(space.at([16])))
+    assert len(sent.spec["exports"]) == len(made) == 2 * (3 + 9)
+    untouched = get_space(description | {"layers": [layer]})
+    assert sent == untouched and json.dumps(space.spec) == json.dumps(untouched.spec)

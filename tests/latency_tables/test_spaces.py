@@ -11,6 +11,9 @@ from latency_tables.errors import InputError
 from latency_tables.exchange.records import read_records
 from latency_tables.spaces.builtin_spaces import space_names
 from latency_tables.spaces.counting import count_many
+from latency_tables.spaces.layout import EMPTY, lay_out
+from latency_tables.spaces.variants import changed
+from tests.support.random_spaces import space_descriptions
 
 PFNAS_80 = (
     "2,3,3,3,3:3,3,0,0,3,5,3,0,3,3,5,0,3,3,5,0,5,5,7,0:3,3,0,0,4,3,3,0,4,4,4,0,4,6,6,0,6,6,3,0"
@@ -123,3 +126,50 @@ def test_counting_many_agrees_with_counting_one(name):
     space = space.at(space.resolutions[:1])
     nets = space.sample_encoded(60, 0)
     assert count_many(space, nets).tolist() == [list(a.counts) for a in space.decode(nets)]
+
+
+def answer(read, arch):
+    try:
+        return read(arch)
+    except InputError:
+        return None
+
+
+def test_an_unknown_value_is_refused_even_where_there_is_only_one_option():
+    space = get_space("cnas-resnet")
+    for read in (space.parse, lambda arch: space.encode([arch])):
+        with pytest.raises(InputError, match=r"ks\[0\] is '7'; cnas-resnet offers 3"):
+            read("6,6,5:7,7,7:6,6,6@41")
+
+
+@given(space_descriptions(), st.data())
+def test_every_way_to_read_an_arch_agrees_whether_it_is_valid_or_not(description, data):
+    space = get_space(description)
+    lists = space.sample(1, data.draw(st.integers(0, 1000)))[0].to_dict()
+    entries = lists[data.draw(st.sampled_from(list(lists)))]
+    if data.draw(st.booleans()):
+        wrong = data.draw(st.sampled_from([0, 1, 3, 7, 0.5, "x", "relu"]))
+        entries[data.draw(st.integers(0, len(entries) - 1))] = wrong
+    *fields, pixels = (",".join(map(str, values)) for values in lists.values())
+    text = f"{':'.join(fields)}@{pixels}"
+
+    expected = answer(space.parse, lists)
+    for spelling in (lists, text, text.replace(",", " ").upper() + " ", json.dumps(lists)):
+        assert answer(space.parse, spelling) == expected
+        assert answer(lambda arch: space.decode(space.encode([arch]))[0], spelling) == expected
+
+
+@given(space_descriptions())
+def test_a_layout_gives_each_arch_the_blocks_that_it_is_built_of(description):
+    space = get_space(description)
+    nets = space.sample_encoded(5, 0)
+    for layout in (lay_out(space), lay_out(space, share_rows=False)):
+        keys = layout.keys
+        for arch, rows in zip(space.decode(nets), layout.rows_of(nets), strict=True):
+            blocks = arch.network().blocks
+            assert [keys[row] for row in rows if row != EMPTY] == [block.key for block in blocks]
+
+
+def test_rules_come_to_the_same_whether_given_together_or_in_turn():
+    together = get_space("cnas-tinyml+relu=gelu+hswish=relu6")
+    assert changed(get_space("cnas-tinyml+relu=gelu"), ["hswish=relu6"]) == together
