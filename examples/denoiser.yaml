@@ -7,7 +7,7 @@ choices:
   dilation: [1, 2, 4]
   expand: [1, 2, 3]
 blocks:
-  context:  # a local and a dilated branch, joined and added to the input
+  context:  # A local and a dilated branch are joined, and added to the input.
     - {op: conv, out: $in * $expand, act: relu, name: wide}
     - {op: conv, out: $in, groups: $in, kernel: $kernel, name: near}
     - {op: conv, from: wide, out: $in, groups: $in, kernel: 3, dilation: $dilation}

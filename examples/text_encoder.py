@@ -4,11 +4,12 @@ from torch import nn
 
 
 def project(shape, width):
-    """Each block is called with its input's shape, less the batch, and its parameters."""
+    """Returns a linear layer. `shape` is that of the block's input, without the batch."""
     return nn.Linear(shape[-1], width)
 
 
 def encoder(shape, heads, expand):
+    """Returns one transformer layer, whose hidden width is `expand` times that of its input."""
     width = shape[-1]
     return nn.TransformerEncoderLayer(width, heads, expand * width, batch_first=True)
 

@@ -87,7 +87,8 @@ def _plain_name(column: str) -> str:
 
 
 def _words(text: str) -> list[str]:
-    words = []
+    """Splits a name into words. `%` and `/` count as words, and `Bob's` is one and not two."""
+    words: list[str] = []
     for word in re.findall(r"[^\W_]+(?:['’]s)?|[%/]", text):
         joined = _RUN_TOGETHER.search(word)
         if joined and (joined[2] in MS_PER_UNIT or joined[2] in _NOT_TIMES):

@@ -15,6 +15,7 @@ from latency_tables.spaces import slots
 from latency_tables.spaces.builtin_spaces import is_space
 from latency_tables.spaces.definitions import Spec
 from latency_tables.spaces.layout import check_blocks
+from latency_tables.spaces.problems import first_problem
 from latency_tables.spaces.slots import Layer
 from latency_tables.spaces.space import Space
 from latency_tables.spaces.spelling import (
@@ -37,7 +38,9 @@ _Size = Annotated[int, Field(ge=1, le=65_536)]
 class _Choice(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
     count: int | None = Field(None, ge=1, le=slots.MAX_VARIABLES)
-    options: list[StrictBool | StrictInt | float | _Word] = Field(min_length=1)
+    options: list[StrictBool | StrictInt | float | _Word] = Field(
+        min_length=1, max_length=slots.MAX_OPTIONS
+    )
 
 
 class _Layer(BaseModel):
@@ -95,6 +98,8 @@ def described_space(description: Any, name: str) -> Space:
 def _validate(given: dict[str, Any]) -> Spec:
     """Expands the short forms in a tidy description, and checks it against `_Description`."""
     if isinstance(given.get("choices"), dict):
+        if len(given["choices"]) > slots.MAX_VARIABLES:
+            raise InputError(f"a space has 1 to {slots.MAX_VARIABLES} choices")
         given["choices"] = {
             field: {"options": choice} if isinstance(choice, list) else choice
             for field, choice in given["choices"].items()
@@ -104,22 +109,7 @@ def _validate(given: dict[str, Any]) -> Spec:
     try:
         return _Description.model_validate(given).model_dump(exclude_unset=True)
     except ValidationError as error:
-        raise InputError(_first_problem(error)) from None
-
-
-def _first_problem(error: ValidationError) -> str:
-    """Returns one problem with its place. An unknown key comes first, as it explains the rest."""
-    problems = error.errors(include_url=False, include_context=False, include_input=False)
-    unknown_keys = [problem for problem in problems if problem["type"] == "extra_forbidden"]
-    problem = (unknown_keys or problems)[0]
-    place = " > ".join(
-        str(part + 1) if isinstance(part, int) else part[:40] for part in problem["loc"][:4]
-    )
-    if not unknown_keys:
-        return f"{place}: {problem['msg']}"
-    if len(problem["loc"]) > 1:
-        return f"{place}: unknown key"
-    return f"{place}: unknown key; there are {listing(_Description.model_fields)}"
+        raise InputError(first_problem(error, _Description.model_fields)) from None
 
 
 def _complete(spec: Spec) -> Spec:

@@ -15,6 +15,7 @@ from latency_tables.errors import InputError, excerpt
 from latency_tables.lowering.fragments import SOURCE
 from latency_tables.network.steps import Step
 from latency_tables.spaces.layout import MAX_BLOCK_PARAMS
+from latency_tables.spaces.problems import first_problem
 
 MAX_FRAGMENT_CHARS = 2**20
 
@@ -71,9 +72,7 @@ def check_exported_step(step: Step, place: str) -> None:
     try:
         _check_graph(_ExportedStep.model_validate(step).fragment)
     except ValidationError as error:
-        problem = error.errors(include_input=False)[0]
-        part = " > ".join(map(str, problem["loc"][:2]))
-        raise InputError(f"{place} > {part}: {problem['msg']}") from None
+        raise InputError(f"{place}: {first_problem(error)}") from None
     except InputError as error:
         raise InputError(f"{place}: its fragment {error}") from None
 

@@ -49,6 +49,8 @@ class _Extent(NamedTuple):
 
 
 class _Loader(yaml.SafeLoader):
+    """A safe loader that knows only the scalars in `_PLAIN_SCALARS`, and measures each node."""
+
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012 - PyYAML keeps these on the class.
 
     def __init__(self, text: str) -> None:
@@ -57,7 +59,7 @@ class _Loader(yaml.SafeLoader):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         """Reads the next node, and checks it before anything is built from it."""
-        is_alias = self.check_event(yaml.AliasEvent)  # type: ignore[no-untyped-call]
+        is_alias = self.check_event(yaml.AliasEvent)
         node: Any = super().compose_node(parent, index)
         if not is_alias:
             self._extents[node] = self._measure(node)
@@ -99,7 +101,7 @@ def _require_distinct_keys(mapping: yaml.MappingNode) -> None:
 
 
 for _kind, _pattern in _PLAIN_SCALARS.items():
-    _Loader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+    _Loader.add_implicit_resolver(
         _TAG + _kind, re.compile(rf"({_pattern})\Z", re.IGNORECASE), first=None
     )
 _Loader.add_constructor(_TAG + "int", _Loader.construct_integer)

@@ -105,6 +105,8 @@ def test_a_space_of_a_dozen_nets_keeps_some_to_fit_to():
         (["resolutions"], None, "resolutions is missing"),
         (["choices", "width"], [32, 32], "listed twice"),
         (["choices", "extra"], [1, 2], "extra: no layer"),
+        (["choices", "width"], ["!"] * 100_000, "at most 64 items"),
+        (["order"], [0] * 100_000, "over 10,000 of its values"),
         (["choices", "r"], [1, 2], "cannot be named"),
         (["layers", 0, "block"], "seperable", "layer layer1: unknown block 'seperable'; there are"),
         (["layers", 0, "kernal"], 3, "it takes out, kernel, stride"),
