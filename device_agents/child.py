@@ -1,96 +1,183 @@
-"""The process that measures. It reads one JSON request a line and answers likewise."""
+"""The process that measures, so that a runtime's crash or hang cannot take the agent with it.
 
+It is started as `python -m device_agents.child FOLDER`, reads requests from its standard input and
+answers on its standard output; see `child_messages`. FOLDER holds its temporary files. When its
+input closes, which means that its parent has gone, it removes FOLDER and ends with all it started.
+"""
+
+import faulthandler
 import gc
-import json
 import os
+import queue
+import shutil
 import sys
+import threading
 import time
-from pathlib import Path
-from typing import Any, TextIO
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import BinaryIO
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
+from device_agents import child_messages as messages
 from device_agents import host
-from device_agents.lock import exclusive
+from device_agents.lock import MachineBusyError, exclusive
 from device_agents.runtimes import open_runtime
-from device_agents.runtimes.base import PROBE, Runtime, Task
-from device_agents.settings import Settings
+from device_agents.runtimes.base import Runtime
+from device_agents.runtimes.task import Task
 from latency_tables.base.memory import memory_limit
-from latency_tables.base.typed_json import to_json
 from latency_tables.errors import DeviceUnavailableError, LatlabError, MeasurementError
 from latency_tables.lowering.model_file import can_write
+from latency_tables.network.blocks import Recipe, make_network
 from latency_tables.network.graph import Network
-from latency_tables.protocol.messages import Item
+from latency_tables.protocol.messages import Visit
+
+# This runs at the start, so that a runtime that cannot work says so before it takes any work.
+_PROBE = make_network([Recipe.of("conv", {"out": 16, "kernel": 3, "act": "relu"}, (16, 32, 32))])
+# The parent ends a child that overruns its timeout. This much later, the child ends itself.
+_OVERRUN_GRACE_S = 5.0
 
 
-class _Child:
-    runtime: Runtime
+class _Worker:
+    """Carries out requests on one runtime."""
 
-    def __init__(self, replies: TextIO) -> None:
+    _runtime: Runtime
+
+    def __init__(self, replies: BinaryIO) -> None:
         self._replies = replies
 
-    def send(self, **reply: Any) -> None:
-        print(json.dumps(reply), file=self._replies, flush=True)
+    def answer(self, request: messages.Request) -> None:
+        """Carries out a request, and sends its result or the reason why there is none."""
+        reply: messages.Reply
+        try:
+            match request:
+                case messages.Open():
+                    reply = self._open(request)
+                case messages.Probe():
+                    reply = self._probe(request)
+                case messages.Measure():
+                    reply = self._measure(request)
+        except Exception as error:
+            reply = _failure(error)
+        self._send(reply)
 
-    def open(self, settings: dict[str, Any]) -> None:
-        self.runtime = open_runtime(Settings(**settings))
-        needed = self.runtime.model_format
-        self.send(
-            fetch=needed if needed and not can_write(needed) else None, probe=PROBE.describe()
+    def _send(self, reply: messages.Reply) -> None:
+        with suppress(OSError):  # The parent has gone, which `_listen` deals with.
+            self._replies.write(messages.as_line(reply))
+            self._replies.flush()
+
+    def _open(self, request: messages.Open) -> messages.Opened:
+        self._runtime = open_runtime(request.settings)
+        model_format = self._runtime.model_format
+        must_fetch = model_format is not None and not can_write(model_format)
+        return messages.Opened(
+            format_to_fetch=model_format if must_fetch else None, probe_network=_PROBE.describe()
         )
 
-    def probe(self, file: str | None) -> None:
-        with exclusive(self.runtime.machine):
-            self.send(started=True)
-            self.runtime.probe(Task(content=Path(file).read_bytes() if file else None))
-        gc.freeze()  # what is imported by now never needs collecting
-        self.send(target=to_json(self.runtime.target()))
+    def _probe(self, request: messages.Probe) -> messages.Probed:
+        with self._turn(request):
+            self._runtime.probe(Task(_PROBE, content=_model_content(request)))
+        gc.freeze()  # What has been imported by now never needs collecting.
+        return messages.Probed(target=self._runtime.target())
 
-    def visit(self, item: dict[str, Any], file: str | None) -> None:
-        wanted: Item = TypeAdapter(Item).validate_python(item)
+    def _measure(self, request: messages.Measure) -> messages.Measured:
         # A user's model can ask for any amount of memory. A GPU's driver maps more than it uses.
-        spare = host.spare_bytes() if self.runtime.on_cpu else None
-        with exclusive(self.runtime.machine), memory_limit(spare):
-            self.send(started=True)
-            start = time.perf_counter()
-            gc.disable()
-            try:
-                content = Path(file).read_bytes() if file else None
-                if wanted.kind == "model":
-                    task = Task(content=content, shapes=wanted.model.shapes)
-                else:
-                    task = Task(Network.read(wanted.network), wanted.inner, content)
-                if wanted.by_kernel:
-                    visit = self.runtime.visit_kernels(task, lambda: self.send(alive=True))
-                else:
-                    visit = self.runtime.visit(task)
-            finally:
-                gc.enable()
-                gc.collect()  # only one model is alive at a time: idle thread pools spin
-        if visit.statistic != self.runtime.statistic:
+        spare_bytes = host.spare_bytes() if self._runtime.on_cpu else None
+        with self._turn(request), memory_limit(spare_bytes):
+            start_s = time.perf_counter()
+            with _garbage_collected_afterwards():
+                visit = self._visit(request)
+            cost_s = time.perf_counter() - start_s
+        if visit.statistic != self._runtime.statistic:
             raise MeasurementError(f"got a {visit.statistic}; the target is of the other statistic")
-        self.send(visit=visit.model_dump(), cost_s=time.perf_counter() - start)
+        return messages.Measured(visit=visit, cost_s=cost_s)
+
+    def _visit(self, request: messages.Measure) -> Visit:
+        item, content = request.item, _model_content(request)
+        if item.kind == "model":
+            task = Task(content=content, shapes=item.model.shapes)
+        else:
+            task = Task(Network.read(item.network), inner=item.inner, content=content)
+        if not item.by_kernel:
+            return self._runtime.visit(task)
+        if not self._runtime.times_kernels:
+            runtime = f"--runtime {self._runtime.name} ({self._runtime.backend})"
+            raise MeasurementError(f"{runtime} cannot time each kernel")
+        return self._runtime.visit_kernels(task, lambda: self._report(messages.Progress(), request))
+
+    @contextmanager
+    def _turn(self, request: messages.Turn) -> Iterator[None]:
+        """Holds the machine's lock, for no longer than the request's timeout allows."""
+        with exclusive(self._runtime.machine, request.lock_patience_s):
+            self._report(messages.Started(), request)
+            try:
+                yield
+            finally:
+                faulthandler.cancel_dump_traceback_later()
+
+    def _report(self, reply: messages.Started | messages.Progress, request: messages.Turn) -> None:
+        """Starts the timeout again, in the parent and here.
+
+        The parent may be suspended, and a hung library may keep Python's threads from running.
+        faulthandler's timer depends on neither, so the lock is freed whatever happens.
+        """
+        faulthandler.dump_traceback_later(request.timeout_s + _OVERRUN_GRACE_S, exit=True)
+        self._send(reply)
 
 
-def main() -> None:
-    # Runtimes print as they like, so replies get a descriptor of their own.
-    child = _Child(os.fdopen(os.dup(1), "w"))
-    os.dup2(2, 1)
-    actions = {"open": child.open, "probe": child.probe, "visit": child.visit}
-    for line in sys.stdin:
-        action, arguments = json.loads(line)
-        try:
-            actions[action](**arguments)  # type: ignore[operator]
-        except DeviceUnavailableError as error:
-            child.send(unavailable=str(error))
-        except LatlabError as error:
-            child.send(error=str(error))
-        except ValidationError as error:
+def _model_content(request: messages.Turn) -> bytes | None:
+    return request.model_file.read_bytes() if request.model_file else None
+
+
+@contextmanager
+def _garbage_collected_afterwards() -> Iterator[None]:
+    """Keeps the collector out of the timings, and then frees the model, whose idle threads spin."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+        gc.collect()
+
+
+def _failure(error: Exception) -> messages.Failed:
+    """Returns the reply for an exception. After an unexpected one, a runtime's state is unknown."""
+    cause: messages.FailureCause
+    match error:
+        case MachineBusyError():
+            cause, text = "machine busy", str(error)
+        case DeviceUnavailableError():
+            cause, text = "device away", str(error)
+        case LatlabError():
+            cause, text = "refused", str(error)
+        case ValidationError():
             first = error.errors()[0]
-            child.send(error=f"the runtime gave {first['input']!r}: {first['msg']}")
-        except Exception as error:  # a runtime's state is unknown after this
-            child.send(error=f"{type(error).__name__}: {error}", restart=True)
+            cause, text = "refused", f"the runtime gave {first['input']!r}: {first['msg']}"
+        case _:
+            cause, text = "runtime broken", f"{type(error).__name__}: {error}"
+    return messages.Failed(cause=cause, text=text.encode(errors="replace").decode())
+
+
+def _listen(requests: queue.SimpleQueue[bytes], folder: str) -> None:
+    """Passes on each request, and ends the process if the parent goes, even during a visit."""
+    with os.fdopen(os.dup(sys.stdin.fileno()), "rb") as lines:
+        for line in lines:
+            requests.put(line)
+    shutil.rmtree(folder, ignore_errors=True)
+    host.kill_process_tree(os.getpid())
+    os._exit(0)
+
+
+def main(folder: str) -> None:
+    """Answers requests until the parent goes."""
+    # Runtimes print as they like, so replies get a descriptor of their own.
+    worker = _Worker(os.fdopen(os.dup(sys.stdout.fileno()), "wb"))
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(requests, folder), daemon=True).start()
+    while True:
+        worker.answer(messages.REQUESTS.validate_json(requests.get()))
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

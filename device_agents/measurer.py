@@ -1,119 +1,172 @@
-"""Owns the measuring process: starts it, gives it items, and kills it when it hangs."""
+"""Measures items on one target, in a child process that is replaced when it crashes or hangs."""
 
-import json
-import os
-import queue
-import shutil
-import subprocess
-import sys
-import tempfile
-import threading
+import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-import psutil
+from pydantic import ValidationError
 
+from device_agents import scratch
+from device_agents.child_messages import Measure, Measured, Open, Opened, Probe, Probed
+from device_agents.child_process import ChildProcess
+from device_agents.lock import MachineBusyError
+from device_agents.runtimes import find_runtime
 from device_agents.settings import Settings
-from latency_tables.base.typed_json import from_json
 from latency_tables.errors import DeviceUnavailableError, LatlabError, MeasurementError
 from latency_tables.protocol.messages import MAX_LOG_CHARS, Item, ModelRequest, NetworkItem, Outcome
 from latency_tables.protocol.target import Target
 
+log = logging.getLogger("latlab.agent")
+
 _START_TIMEOUT_S = 300.0
-_KEPT_BYTES = 2**30
+_KEPT_MODEL_BYTES = 2**30
+# A wait for the machine's lock is given up soon, so that the agent can say what it is waiting for.
+# The next one is long, because giving up also gives up our place in the line.
+_FIRST_LOCK_PATIENCE_S = 3.0
+_LATER_LOCK_PATIENCE_S = 300.0
 
 FetchModel = Callable[[ModelRequest], bytes]
+"""Has a server write a network's model file, for a machine that cannot write it."""
+
+DownloadModel = Callable[[str, Path], None]
+"""Saves the user's model that has an id to a path."""
 
 
 class Measurer:
-    """`fetch` has a model file written elsewhere, for a machine that cannot write it."""
+    """Owns the measuring process. An agent sets `fetch` and `download` to reach its server."""
 
     def __init__(self, settings: Settings, fetch: FetchModel | None = None) -> None:
-        self.settings, self.fetch = settings, fetch
-        self.download: Callable[[str, Path], None] | None = None  # a user's model, by its id
-        self._child: _Child | None = None
-        self._format: str | None = None
+        find_runtime(settings).read_options(settings)  # A wrong option is refused at once.
+        self.settings = settings
+        self.fetch = fetch
+        self.download: DownloadModel | None = None
+        self._child: ChildProcess | None = None
+        self._probed_child: ChildProcess | None = None
+        self._format_to_fetch: str | None = None
         self._target: Target | None = None
-        self._closed = False
-
-    def launch(self) -> "_Child":
-        """Starts the process without waiting for its imports."""
-        if self._closed:
-            raise DeviceUnavailableError("the agent is stopping")
-        if self._child is None:
-            self._child = _Child()
-            self._child.send("open", settings=self.settings.model_dump())
-        return self._child
-
-    def start(self) -> Target:
-        """The target, once the runtime has shown that it works."""
-        child = self.launch()
-        if not child.ready:
-            try:
-                opened = child.receive(_START_TIMEOUT_S)
-                self._format = opened["fetch"]
-                file = self._model_file(child, NetworkItem(id=0, network=opened["probe"]))
-                probed = child.call(_START_TIMEOUT_S, "probe", file=file)
-                target = from_json(Target, probed["target"], "target")
-            except BaseException:
-                self._kill()
-                raise
-            child.ready, previous, self._target = True, self._target or target, target
-            if target != previous:
-                raise DeviceUnavailableError("the runtime changed, so this is now a new target")
-        return self.target
+        self._lock_patience_s = _FIRST_LOCK_PATIENCE_S
+        self._is_closed = False
 
     @property
     def target(self) -> Target:
+        """The target, which is known once `start` has returned."""
         assert self._target, "not started"
         return self._target
 
-    def measure(self, item: Item) -> Outcome:
-        """A crash or a hang is the item's outcome. An absent device is raised instead."""
-        self.start()
-        child, began = self.launch(), time.monotonic()
+    def launch(self) -> ChildProcess:
+        """Starts the child process if there is none, without waiting for its imports."""
+        if self._is_closed:
+            raise DeviceUnavailableError("the agent is stopping")
+        child = self._child
+        if child is None:
+            child = self._child = ChildProcess()
+            child.send(Open(settings=self.settings))
+        return child
+
+    def start(self) -> Target:
+        """Returns the target, once the runtime has accepted its settings and run a small model."""
+        child = self.launch()
+        if child is not self._probed_child:
+            try:
+                target = self._probe(child)
+            except BaseException:
+                self._kill()
+                raise
+            previous, self._target, self._probed_child = self._target, target, child
+            if previous and previous != target:
+                raise DeviceUnavailableError("the runtime changed, so this is now a new target")
+        return self.target
+
+    def _probe(self, child: ChildProcess) -> Target:
+        opened = child.receive(Opened, _START_TIMEOUT_S)
+        self._format_to_fetch = opened.format_to_fetch
+        request = Probe(
+            model_file=self._model_file(child, NetworkItem(id=0, network=opened.probe_network)),
+            lock_patience_s=_FIRST_LOCK_PATIENCE_S,
+            timeout_s=_START_TIMEOUT_S,
+        )
         try:
-            task = {"item": item.model_dump(), "file": self._model_file(child, item)}
-            return Outcome(item=item.id, **child.call(self.settings.timeout, "visit", **task))
+            return child.call(request, Probed).target
+        except MachineBusyError as error:
+            log.warning("waiting: %s", error)
+        return child.call(request.model_copy(update={"lock_patience_s": None}), Probed).target
+
+    def measure(self, item: Item) -> Outcome:
+        """Visits an item, and returns the visit or the reason why this item failed.
+
+        A device that is away or busy is not the item's fault, and raises DeviceUnavailableError.
+        """
+        self.start()
+        child, began_s = self.launch(), time.perf_counter()
+        try:
+            return self._visit(child, item)
         except DeviceUnavailableError:
             raise
-        except MeasurementError as error:
-            if self._closed:
+        except LatlabError as error:
+            if self._is_closed:
                 raise DeviceUnavailableError("the agent is stopping") from None
-            if child.broken:
+            if child.is_broken:
                 self._kill()
-            log = str(error).replace("\0", "")[:MAX_LOG_CHARS]
-            return Outcome(item=item.id, error=log, cost_s=time.monotonic() - began)
+            text = str(error).replace("\0", "")[:MAX_LOG_CHARS]
+            return Outcome(item=item.id, error=text, cost_s=time.perf_counter() - began_s)
 
-    def _model_file(self, child: "_Child", item: Item) -> str | None:
+    def _visit(self, child: ChildProcess, item: Item) -> Outcome:
+        began_s = time.perf_counter()
+        model_file = self._model_file(child, item)
+        fetching_s = time.perf_counter() - began_s
+        request = Measure(
+            item=item,
+            model_file=model_file,
+            lock_patience_s=self._lock_patience_s,
+            timeout_s=self.settings.timeout,
+        )
+        self._lock_patience_s = _FIRST_LOCK_PATIENCE_S
+        try:
+            measured = child.call(request, Measured)
+        except MachineBusyError:
+            self._lock_patience_s = _LATER_LOCK_PATIENCE_S
+            raise
+        return Outcome(item=item.id, visit=measured.visit, cost_s=fetching_s + measured.cost_s)
+
+    def _model_file(self, child: ChildProcess, item: Item) -> Path | None:
+        """Returns the file that holds an item's model, or None if the child can write it."""
         if item.kind == "model":
-            return str(self._upload(child.folder / "uploads" / item.model.id))
-        if self._format is None:
+            return self._downloaded(item.model.id, child.folder / "downloads")
+        if self._format_to_fetch is None:
             return None
+        content = self._fetched(item, self._format_to_fetch)
+        return scratch.write(child.folder / f"model.{self._format_to_fetch}", content)
+
+    def _fetched(self, item: NetworkItem, model_format: str) -> bytes:
+        """Returns a network's model as the server writes it. The server refuses a large one."""
         if self.fetch is None:
             raise LatlabError(
-                f"this machine cannot write {self._format}, and has no server that can"
+                f"this machine cannot write {model_format}, and has no server that can"
             )
-        wanted = self.settings.model_dump(include={"batch", "precision"})
-        request = ModelRequest(
-            format=self._format, network=item.network, inner=item.inner, **wanted
-        )
-        path = child.folder / f"model.{self._format}"
-        path.write_bytes(self.fetch(request))
-        return str(path)
+        try:
+            request = ModelRequest(
+                format=model_format,
+                network=item.network,
+                inner=item.inner,
+                batch=self.settings.batch,
+                precision=self.settings.precision,
+            )
+        except ValidationError as error:
+            problem = error.errors()[0]["msg"]
+            raise MeasurementError(f"the server cannot write this net: {problem}") from None
+        return self.fetch(request)
 
-    def _upload(self, path: Path) -> Path:
-        """Kept for its next visits, until newer ones push it out."""
+    def _downloaded(self, model_id: str, folder: Path) -> Path:
+        """Returns a user's model, which is kept for later visits until newer ones push it out."""
+        path = folder / model_id
         if not path.exists():
             assert self.download
-            path.parent.mkdir(exist_ok=True)
-            kept = sorted(path.parent.iterdir(), key=lambda file: file.stat().st_mtime)
-            while sum(file.stat().st_size for file in kept) > _KEPT_BYTES:
+            draft = scratch.write(folder / "draft", b"")
+            kept = sorted(set(folder.iterdir()) - {draft}, key=lambda file: file.stat().st_mtime)
+            while sum(file.stat().st_size for file in kept) > _KEPT_MODEL_BYTES:
                 kept.pop(0).unlink()
-            self.download(path.name, draft := path.with_name("draft"))
+            self.download(model_id, draft)
             draft.rename(path)
         return path
 
@@ -123,82 +176,6 @@ class Measurer:
             child.kill()
 
     def close(self) -> None:
-        """Safe from any thread; a measurement in progress is abandoned."""
-        self._closed = True
+        """Ends the child, and abandons a measurement in progress. Any thread may call this."""
+        self._is_closed = True
         self._kill()
-
-
-class _Child:
-    def __init__(self) -> None:
-        self.ready = self.broken = False
-        self.folder = Path(tempfile.mkdtemp(prefix="latlab-"))
-        # Idle BLAS threads would spin beside the measurement. Its temporary files die with it.
-        environment = {"OPENBLAS_NUM_THREADS": "1", "TMPDIR": str(self.folder)}
-        with (self.folder / "log").open("ab") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "device_agents.child"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                env=os.environ | environment,
-                text=True,
-                start_new_session=True,  # Ctrl-C reaches the agent alone, which then ends this
-            )
-        self._replies: queue.SimpleQueue[str] = queue.SimpleQueue()
-        threading.Thread(target=self._listen, daemon=True).start()
-
-    def _listen(self) -> None:
-        assert self._process.stdout
-        with self._process.stdout as lines:
-            for line in lines:
-                self._replies.put(line)
-        self._replies.put("")
-
-    def send(self, action: str, **arguments: Any) -> None:
-        with suppress(OSError, ValueError):  # it has died, which `receive` reports
-            print(json.dumps([action, arguments]), file=self._process.stdin, flush=True)
-
-    def call(self, timeout_s: float, action: str, **arguments: Any) -> dict[str, Any]:
-        self.send(action, **arguments)
-        self.receive(None)  # waiting for another agent's turn is no hang
-        while "alive" in (reply := self.receive(timeout_s)):
-            pass
-        return reply
-
-    def receive(self, timeout_s: float | None) -> dict[str, Any]:
-        try:
-            line = self._replies.get(timeout=timeout_s)
-        except queue.Empty:
-            self.broken = True
-            raise MeasurementError(f"no result in {timeout_s:g} s; see --timeout") from None
-        if not line.endswith("\n"):
-            self.broken = True
-            raise MeasurementError(
-                f"the runtime crashed (status {self._process.wait()}){self._log()}"
-            )
-        reply: dict[str, Any] = json.loads(line)
-        if "unavailable" in reply:
-            raise DeviceUnavailableError(reply["unavailable"])
-        if "error" in reply:
-            self.broken = "restart" in reply
-            raise MeasurementError(reply["error"])
-        return reply
-
-    def _log(self) -> str:
-        with suppress(OSError):
-            if tail := (self.folder / "log").read_text(errors="replace")[-2000:].strip():
-                return f":\n{tail}"
-        return ""
-
-    def kill(self) -> None:
-        with suppress(psutil.Error):
-            if self._process.poll() is None:
-                for descendant in psutil.Process(self._process.pid).children(recursive=True):
-                    with suppress(psutil.Error):
-                        descendant.kill()
-        self._process.kill()
-        self._process.wait()
-        with suppress(OSError):
-            assert self._process.stdin
-            self._process.stdin.close()
-        shutil.rmtree(self.folder, ignore_errors=True)

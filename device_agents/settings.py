@@ -1,48 +1,49 @@
-"""How an agent is told to measure. Only its own command line sets this, never a server."""
+"""How an agent is told to measure. Only its own command line sets this, and never a server."""
 
-from typing import Any, Literal
+import re
+from dataclasses import dataclass, field
+from typing import Annotated, Any
 
-from pydantic import Field, ValidationError
-
+from device_agents.options import Option, option_fields
+from latency_tables.base.identifiers import NAME
 from latency_tables.errors import InputError
-from latency_tables.protocol.messages import DeviceName, Message
-from latency_tables.protocol.target import Precision
-
-_NAMES = "a name has up to 64 letters, digits, `.`, `_` or `-`, and starts with a letter or digit"
+from latency_tables.protocol.target import Precision, Scalar
 
 
-class Settings(Message):
-    name: DeviceName = "local"
-    runtime: str = "onnxruntime"
-    threads: int = Field(1, ge=1, le=1024)
-    batch: int = Field(1, ge=1, le=4096)
-    precision: Precision = "fp32"
-    cores: list[int] | None = Field(None, min_length=1)
-    timeout: float = Field(120, gt=0, le=86_400)  # seconds for one visit
-    # The rest belong to some runtimes only, and the others refuse them.
-    provider: str | None = None
-    cuda_graph: bool = False
-    tf32: bool = False
-    delegate: Literal["xnnpack", "gpu", "nnapi", "none"] | None = None
-    adb: str | None = None
-    benchmark_model: str | None = None
-    max_temperature: float | None = None
-    command: str | None = None
-    model_format: Literal["onnx", "tflite"] | None = None
-    pattern: str | None = None
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The options that every runtime has, and the values given for one runtime's own."""
+
+    name: str = "local"
+    """The device's name in a lab."""
+    runtime: Annotated[str, Option("What runs the models.")] = "onnxruntime"
+    threads: Annotated[int, Option("How many threads compute.", bounds=(1, 1024))] = 1
+    batch: Annotated[int, Option("A latency is for the whole batch.", bounds=(1, 4096))] = 1
+    precision: Annotated[Precision, Option("fp32, fp16 or int8.")] = "fp32"
+    cores: Annotated[tuple[int, ...] | None, Option("Pin to these cores, as in 2,3 or 4-7.")] = None
+    timeout: Annotated[
+        float, Option("Seconds that one visit may take.", bounds=(0.001, 86_400))
+    ] = 120
+    runtime_options: dict[str, Scalar] = field(default_factory=dict)
+    """The runtime's own options, such as its provider. The runtime checks them."""
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(NAME, self.name):
+            raise InputError(
+                f"--name {self.name}: a name has up to 64 letters, digits, `.`, `_` or `-`, "
+                "and starts with a letter or digit"
+            )
+        if self.cores is not None and min(self.cores, default=-1) < 0:
+            raise InputError("--cores needs at least one core, and cores are numbered from 0")
 
     @classmethod
     def of(cls, **given: Any) -> "Settings":
-        """From options that are None where the user said nothing."""
-        try:
-            return cls(**{name: value for name, value in given.items() if value is not None})
-        except ValidationError as error:
-            first = error.errors()[0]
-            option = str(first["loc"][0]).replace("_", "-")
-            problem = _NAMES if option == "name" else first["msg"]
-            raise InputError(f"--{option} {first['input']}: {problem}") from None
-
-    def special(self) -> set[str]:
-        """The runtime-specific settings that are in use."""
-        common = {"name", "runtime", "threads", "batch", "precision", "cores", "timeout"}
-        return set(self.model_dump(exclude_defaults=True)) - common
+        """Returns the settings for a flat set of options, in which None means "not given"."""
+        rest = {name: value for name, value in given.items() if value is not None}
+        device_name = rest.pop("name", cls.name)
+        common = {
+            name: declared.checked(rest.pop(name))
+            for name, declared in option_fields(cls).items()
+            if name in rest
+        }
+        return cls(name=device_name, runtime_options=rest, **common)

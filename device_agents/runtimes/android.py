@@ -1,21 +1,29 @@
-"""TFLite on an Android phone: push the model over adb and run `benchmark_model` on it."""
+"""TFLite on an Android phone: pushes each model over adb, and runs `benchmark_model` on it."""
 
 import gzip
 import hashlib
 import shlex
 import subprocess
-import tempfile
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
+from device_agents import scratch
+from device_agents.options import Option
 from device_agents.runtimes import phone_state
 from device_agents.runtimes.adb import Adb
-from device_agents.runtimes.base import Runtime, Task
+from device_agents.runtimes.base import Runtime, can_cut_out_kernels
 from device_agents.runtimes.benchmark_model import failure, read_transcript
+from device_agents.runtimes.task import Task
+from device_agents.runtimes.tflite import Delegate
 from device_agents.settings import Settings
-from latency_tables.errors import DeviceUnavailableError, InputError, MeasurementError
-from latency_tables.protocol.messages import Readings, Visit
+from latency_tables.errors import DeviceUnavailableError, InputError, MeasurementError, listing
+from latency_tables.protocol.target import Scalar
 
-FOLDER = "/data/local/tmp/latlab"
+if TYPE_CHECKING:
+    from latency_tables.protocol.messages import Visit
+
+_PHONE_FOLDER = "/data/local/tmp/latlab"
 # A run outlives the adb client that started it, so each command first ends any that is left.
 _END_STRAY_RUN = (
     'p=$(cat pid 2>/dev/null) && grep -q benchmark_model "/proc/$p/cmdline" 2>/dev/null '
@@ -23,113 +31,155 @@ _END_STRAY_RUN = (
 )
 # A phone needs a moment of load before its governor raises the clock.
 _EFFORT = {"warmup_runs": 2, "warmup_min_secs": 0.1, "num_runs": 5, "min_secs": 0.03}
+_TIMEOUT_SHARE = 0.8  # The rest of a visit's timeout is left for ending a hung run on the phone.
+_GZIP_LEVEL = 4
 
 
 class Android(Runtime):
-    accepts = frozenset({"adb", "benchmark_model", "delegate", "max_temperature"})
+    """Runs TFLite files on a phone, with Google's benchmark program. The phone needs no root."""
+
+    name = "tflite"
+    selected_by = "adb"
+    extra = "tflite"
     model_format = "tflite"
+    times_kernels = True
+    casts_models_to = ("fp16",)
+
+    @dataclass(frozen=True)
+    class Options(Runtime.Options):
+        adb: Annotated[str, Option("The serial of the Android phone.", private=True)] = ""
+        benchmark_model: Annotated[
+            str | None, Option("TFLite's benchmark program, built for the phone.", private=True)
+        ] = None
+        delegate: Annotated[Delegate, Option("Also gpu or nnapi.")] = "xnnpack"
+        max_temperature: Annotated[
+            float, Option("Wait while the battery is hotter, in °C.", bounds=(0, 1000))
+        ] = 38.0
+
+    options: Options
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self.backend = settings.delegate or "xnnpack"
+        self.backend = self.options.delegate
+        self.times_kernels = can_cut_out_kernels(self.model_format)
         if self.backend in ("xnnpack", "none"):
             self.refuse("fp16", "it needs --delegate gpu or nnapi")
         if self.backend == "gpu":
             self.refuse("int8", "the GPU delegate would compute it in floating point")
-        if not settings.benchmark_model or not Path(settings.benchmark_model).is_file():
+        self._program_file = Path(self.options.benchmark_model or "")
+        if not self._program_file.is_file():
             raise InputError(
                 "--adb needs --benchmark-model FILE, TFLite's benchmark program built for the "
                 "phone; docs/android.md says where to get it"
             )
-        self._binary = Path(settings.benchmark_model)
-        sha256 = hashlib.sha256(self._binary.read_bytes()).hexdigest()
+        sha256 = hashlib.sha256(self._program_file.read_bytes()).hexdigest()
         self._program = f"./benchmark_model-{sha256[:12]}"
-        self._compiled_model = False
+        self._is_classic_program = True  # `probe` finds out.
 
-        self._adb = Adb(str(settings.adb))
+        self._adb = Adb(self.options.adb)
         self._adb.require_device()
-        serial, self.hardware, system = (
-            self._adb.shell(f"getprop {name}").output.strip()
-            for name in ("ro.serialno", "ro.product.model", "ro.build.fingerprint")
-        )
-        self.machine = f"phone {serial or settings.adb}"  # the same over USB and over Wi-Fi
+        self._check_cores()
+        # The phone's own serial is the same over USB and over Wi-Fi.
+        self.machine = f"phone {self._property('ro.serialno') or self.options.adb}"
+        self.hardware = self._property("ro.product.model")
         self.version = f"benchmark_model {sha256[:12]}"
-        self.details = {"benchmark_model_sha256": sha256, "android": system}
-        if settings.cores and settings.threads > len(set(settings.cores)):
-            raise InputError(f"--threads {settings.threads} is more than --cores allows")
+        self.details = {
+            "benchmark_model_sha256": sha256,
+            "android": self._property("ro.build.fingerprint"),
+        }
+
+    def _property(self, name: str) -> str:
+        return self._adb.shell(f"getprop {name}").output.strip()
+
+    def _check_cores(self) -> None:
+        """Refuses too many threads, and absent cores, which `taskset` would silently ignore."""
+        present = phone_state.read_cores(self._adb.shell(phone_state.CORES_SCRIPT).output)
+        if self.cores and not set(self.cores) <= set(present):
+            known = f"has {listing(present)}" if present else "does not say which cores it has"
+            raise InputError(f"--cores {listing(self.cores)}: the phone {known}")
+        usable = set(self.cores or present)
+        if usable and self.settings.threads > len(usable):
+            raise InputError(
+                f"--threads {self.settings.threads}: there are only {len(usable)} cores to run on"
+            )
 
     def probe(self, task: Task) -> None:
-        self._adb.shell(f"mkdir -p {FOLDER}; cd {FOLDER} && {{ {_END_STRAY_RUN}; }}")
-        self._adb.push(self._binary, f"{FOLDER}/{self._program}", self.settings.timeout)
-        usage = self._adb.shell(
-            f"cd {FOLDER} && chmod 755 {self._program} && {self._program} --help"
-        )
+        """Installs the program, finds out which of the two it is, and runs a small model."""
+        self._end_stray_run()
+        program = self._program
+        self._adb.push(self._program_file, f"{_PHONE_FOLDER}/{program}", self.settings.timeout)
+        usage = self._adb.shell(f"cd {_PHONE_FOLDER} && chmod 755 {program} && {program} --help")
         if "--graph" not in usage.output:
-            raise failure(f"{self._binary} does not run on the {self.hardware}", usage.output)
-        self._compiled_model = "--use_cpu" in usage.output
-        if self._compiled_model and self.backend != "xnnpack":
+            raise failure(f"{self._program_file} does not run on the {self.hardware}", usage.output)
+        self._is_classic_program = "--use_cpu" not in usage.output
+        if self.backend != "xnnpack" and not self._is_classic_program:
             raise InputError(f"--delegate {self.backend} needs the classic benchmark_model")
         self.statistic = self._measure(task).statistic
 
-    def visit(self, task: Task) -> Visit:
-        before = self._cool_state()
+    def visit(self, task: Task) -> "Visit":
+        """Times a model, unless the phone is too hot, and notes the phone's state beforehand."""
+        state = phone_state.read_state(self._adb.shell(phone_state.STATE_SCRIPT).output)
+        too_hot = phone_state.why_too_hot(state, self.options.max_temperature)
+        if too_hot:
+            raise DeviceUnavailableError(too_hot)
         visit = self._measure(task)
-        return visit.model_copy(update={"conditions": visit.conditions | before})
+        return visit.model_copy(update={"conditions": visit.conditions | state})
 
-    def _cool_state(self) -> Readings:
-        state = phone_state.read_state(self._adb.shell(phone_state.SCRIPT).output)
-        limit = self.settings.max_temperature or phone_state.DEFAULT_MAX_CELSIUS
-        if cause := phone_state.too_hot(state, limit):
-            raise DeviceUnavailableError(cause)
-        return state
+    def _measure(self, task: Task) -> "Visit":
+        timeout_s = self.settings.timeout * _TIMEOUT_SHARE
+        with scratch.folder() as folder:
+            compressed = gzip.compress(self.model(task), _GZIP_LEVEL)
+            file = scratch.write(folder / "model.tflite.gz", compressed)
+            self._adb.push(file, f"{_PHONE_FOLDER}/{file.name}", timeout_s)
+        log = self._run_pushed_model(task, timeout_s)
+        delegate = None if self.backend == "none" else self.backend
+        return read_transcript(log, delegate, may_be_declined=task.is_lone_kernel).visit(delegate)
 
-    def _command(self, task: Task) -> list[str]:
-        half = self.settings.precision == "fp16"
-        backends: dict[str, dict[str, object]] = {
-            "xnnpack": {"use_cpu" if self._compiled_model else "use_xnnpack": True},
-            "none": {"use_xnnpack": False},  # left out, it would be on
-            "gpu": {"use_gpu": True, "gpu_precision_loss_allowed": half},
-            "nnapi": {"use_nnapi": True, "nnapi_allow_fp16": half, "disable_nnapi_cpu": True},
-        }
-        flags = {"graph": "model.tflite", "num_threads": self.settings.threads} | _EFFORT
-        words = [f"--{k}={str(v).lower()}" for k, v in (flags | backends[self.backend]).items()]
-        if task.shapes and not self._compiled_model:
-            sizes = (",".join(map(str, dims)) for dims in task.shapes.values())
-            words += [
-                f"--input_layer={','.join(task.shapes)}",
-                f"--input_layer_shape={':'.join(sizes)}",
-            ]
-        elif task.shapes:
-            raise MeasurementError("an open dimension needs the classic benchmark_model")
-        mask = sum(1 << core for core in set(self.cores or ()))
-        return [
-            *(["taskset", f"{mask:x}"] if mask else []),
-            self._program,
-            *words,
-        ]
-
-    def _measure(self, task: Task) -> Visit:
-        timeout_s = self.settings.timeout * 0.8  # leaves time to clean up before the agent's own
-        with tempfile.TemporaryDirectory(prefix="latlab-") as folder:
-            packed = Path(folder) / "model.tflite.gz"
-            packed.write_bytes(gzip.compress(self.model(task), compresslevel=4))
-            self._adb.push(packed, f"{FOLDER}/{packed.name}", timeout_s)
+    def _run_pushed_model(self, task: Task, timeout_s: float) -> str:
+        """Unpacks the model on the phone, times it, removes it, and returns what was printed."""
         run = shlex.quote(f"echo $$ > pid; exec {shlex.join(self._command(task))}")
         script = (
-            f"cd {FOLDER} || exit; {_END_STRAY_RUN}; "
-            f"gzip -dc model.tflite.gz > model.tflite && sh -c {run}; "
+            f"cd {_PHONE_FOLDER} || exit; {_END_STRAY_RUN}; "
+            # Before Android 8, gzip does not take its flags joined.
+            f"gzip -d -c model.tflite.gz > model.tflite && sh -c {run}; "
             "s=$?; rm -f pid model.tflite model.tflite.gz; exit $s"
         )
         try:
             status, log = self._adb.shell(script, timeout_s)
         except subprocess.TimeoutExpired:
-            self._adb.shell(f"cd {FOLDER} && {{ {_END_STRAY_RUN}; }}")
+            self._end_stray_run()
             raise MeasurementError(f"benchmark_model gave no result in {timeout_s:g} s") from None
-        if status:
-            raise failure(f"exit status {status}" if status > 0 else "the output was cut", log)
-        delegate = None if self.backend == "none" else self.backend
-        transcript = read_transcript(log, delegate)
-        conditions: Readings = (
-            {"fully_delegated": transcript.delegated[delegate]} if delegate else {}
-        )
-        return Visit(summary=transcript.summary(), conditions=conditions)
+        if status != 0:
+            raise failure("the output was cut" if status is None else f"exit status {status}", log)
+        return log
+
+    def _end_stray_run(self) -> None:
+        self._adb.shell(f"mkdir -p {_PHONE_FOLDER}; cd {_PHONE_FOLDER} && {{ {_END_STRAY_RUN}; }}")
+
+    def _command(self, task: Task) -> list[str]:
+        """Returns the words of the command that times the pushed model."""
+        flags = {"graph": "model.tflite", "num_threads": self.settings.threads, **_EFFORT}
+        flags |= self._delegate_flags()
+        words = [f"--{name}={str(value).lower()}" for name, value in flags.items()]
+        if task.shapes:
+            if not self._is_classic_program:
+                raise MeasurementError("an open dimension needs the classic benchmark_model")
+            sizes = (",".join(map(str, shape)) for shape in task.shapes.values())
+            words.append(f"--input_layer={','.join(task.shapes)}")
+            words.append(f"--input_layer_shape={':'.join(sizes)}")
+        if not self.cores:
+            return [self._program, *words]
+        mask = sum(1 << core for core in set(self.cores))
+        return ["taskset", f"{mask:x}", self._program, *words]
+
+    def _delegate_flags(self) -> dict[str, Scalar]:
+        is_fp16 = self.settings.precision == "fp16"
+        match self.options.delegate:
+            case "xnnpack":
+                return {"use_xnnpack" if self._is_classic_program else "use_cpu": True}
+            case "none":
+                return {"use_xnnpack": False}  # It is on unless it is turned off.
+            case "gpu":
+                return {"use_gpu": True, "gpu_precision_loss_allowed": is_fp16}
+            case "nnapi":
+                return {"use_nnapi": True, "nnapi_allow_fp16": is_fp16, "disable_nnapi_cpu": True}

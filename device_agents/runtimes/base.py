@@ -1,48 +1,50 @@
-"""What a runtime provides. One that runs in this process only has to prepare a callable."""
+"""What every runtime declares and provides."""
 
-import re
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from math import prod
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
 
-import numpy as np
-from numpy.typing import DTypeLike, NDArray
-
-from device_agents import host
-from device_agents.core_watch import CoreWatch
+from device_agents.options import flag, option_fields
+from device_agents.runtimes.task import Task
 from device_agents.settings import Settings
-from device_agents.timing import Effort, Run, time_runs
-from latency_tables.base.extras import require
-from latency_tables.errors import InputError, MeasurementError
+from latency_tables.errors import InputError
 from latency_tables.lowering import LOWERING_VERSION
-from latency_tables.lowering.model_file import model_bytes
-from latency_tables.network.blocks import Recipe, make_network
-from latency_tables.network.graph import Network
-from latency_tables.protocol.messages import KernelTime, Readings, Visit
-from latency_tables.protocol.target import RuntimeAbilities, Statistic, Target
+from latency_tables.protocol.target import Precision, RuntimeAbilities, Scalar, Statistic, Target
 
-# Run at start, so that a runtime that cannot work says so before it takes any work.
-PROBE = make_network([Recipe.of("conv", {"out": 16, "kernel": 3, "act": "relu"}, (16, 32, 32))])
-
-_NOISE = np.random.default_rng(0).standard_normal(65_521).astype(np.float32)
-
-
-@dataclass(frozen=True)
-class Task:
-    network: Network = PROBE
-    inner: bool = False
-    content: bytes | None = None  # a user's model, or the network's as it was written elsewhere
-    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)  # of a user's inputs
+if TYPE_CHECKING:
+    from latency_tables.protocol.messages import Visit
 
 
 class Runtime(ABC):
-    accepts: ClassVar[frozenset[str]] = frozenset()  # which of the runtime-specific settings
+    """A way to run models on some hardware.
+
+    A subclass declares itself in the class attributes. Its constructor loads its library, refuses
+    any setting that it cannot honour, and sets `hardware`, `version` and `backend`. It may also
+    change `model_format` and `times_kernels`, where those depend on its options.
+    """
+
+    name: ClassVar[str]
+    """The value of `--runtime` that asks for it."""
+    selected_by: ClassVar[str | None] = None
+    """If an earlier runtime has the same name, the option that asks for this one instead."""
+    extra: ClassVar[str | None] = None
+    """The extra of latlab that installs its library."""
     model_format: str | None = None
-    machine = "this machine"  # agents that name the same machine take turns
-    on_cpu = False  # whether it computes in this process, on its cores
+    """The format of the files that it runs, or None if it runs only our own networks."""
+    times_kernels = False
+    """Whether `visit_kernels` works."""
+    casts_models_to: ClassVar[tuple[Precision, ...]] = ()
+    """The precisions in which it can compute a model file that was saved in fp32."""
+
+    @dataclass(frozen=True)
+    class Options:
+        """A runtime's own options, declared as `device_agents.options` shows."""
+
+    machine = "this machine"
+    """What it measures on. Agents whose runtimes name the same machine take turns."""
+    on_cpu = False
+    """Whether it computes in this process, on this machine's cores."""
 
     hardware: str
     version: str
@@ -50,100 +52,94 @@ class Runtime(ABC):
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.cores = settings.cores
-        self.details: Readings = {}
+        self.options = self.read_options(settings)
+        self.cores: Sequence[int] | None = settings.cores
         self.statistic: Statistic = "median"
+        self.details: dict[str, Scalar] = {}
+        """Whatever else makes a different target. A change here orphans the target's tables."""
+
+    @classmethod
+    def label(cls) -> str:
+        """Returns the runtime's name for messages, with the option that selects it if one does."""
+        return f"{cls.name} with {flag(cls.selected_by)}" if cls.selected_by else cls.name
+
+    @classmethod
+    def read_options(cls, settings: Settings) -> Options:
+        """Returns the runtime's own options, checked. It refuses those of other runtimes."""
+        declared, values = option_fields(cls.Options), {}
+        for name, value in settings.runtime_options.items():
+            if name in declared:
+                values[name] = declared[name].checked(value)
+            elif value is not False:  # A switch that is off asks for nothing.
+                raise InputError(f"{flag(name)} does not apply to --runtime {cls.label()}")
+        return cls.Options(**values)
 
     @abstractmethod
-    def visit(self, task: Task) -> Visit: ...
+    def visit(self, task: Task) -> "Visit":
+        """Loads a model, warms it up and times it."""
 
-    def visit_kernels(self, task: Task, alive: Callable[[], None]) -> Visit:
-        """Where there is no profiler, each kernel is cut out and timed alone."""
-        if self.model_format != "tflite":
-            raise MeasurementError(f"--runtime {self.settings.runtime} cannot time each kernel")
-        require("tflite", "timing each kernel")
-        from latency_tables.models import tflite_reader
+    def visit_kernels(self, task: Task, on_progress: Callable[[], None]) -> "Visit":
+        """Returns a visit that also has each kernel's time, and is crowded if any was disturbed.
 
-        model, kernels = tflite_reader.parse(content := self.model(task)), []
-        tflite_reader.resize(model, content, task.shapes)
-        for nodes, shape, piece in tflite_reader.kernels(model):
-            ms, names = self.visit(Task(content=piece)).latency_ms, [node.name for node in nodes]
-            kernels.append(KernelTime(kernel=nodes[-1].kind, nodes=names, shape=list(shape), ms=ms))
-            alive()
-        return self.visit(task).model_copy(update={"kernels": kernels})
+        Calling `on_progress` starts the visit's timeout again. This default is for TFLite files
+        only, and times each kernel alone. A runtime that has a profiler overrides it.
+        """
+        from device_agents.runtimes.lone_kernels import visit_lone_kernels
+
+        return visit_lone_kernels(self.visit, self.model(task), task.shapes, on_progress)
 
     def probe(self, task: Task) -> None:
+        """Runs a small model at the start, and raises an error if the runtime does not work."""
         self.statistic = self.visit(task).statistic
 
     def model(self, task: Task) -> bytes:
-        if task.content:
-            return task.content
-        batch, precision = self.settings.batch, self.settings.precision
-        return model_bytes(task.network, str(self.model_format), batch, precision, task.inner)
+        """Returns the content of a task's model file, which it writes if the task has none."""
+        from latency_tables.lowering.model_file import model_bytes
 
-    def refuse(self, precision: str, reason: str) -> None:
+        if task.content is not None:
+            return task.content
+        assert task.network is not None and self.model_format is not None
+        batch, precision = self.settings.batch, self.settings.precision
+        return model_bytes(task.network, self.model_format, batch, precision, task.inner)
+
+    def refuse(self, precision: Precision, reason: str) -> None:
+        """Raises an InputError with the reason if the settings ask for this precision."""
         if self.settings.precision == precision:
             raise InputError(f"--precision {precision}: {reason}")
 
     def target(self) -> Target:
-        settings = self.settings
+        """Returns the target that this runtime measures."""
         return Target(
-            device=settings.name,
+            device=self.settings.name,
             hardware=self.hardware,
-            runtime=settings.runtime,
+            runtime=self.name,
             runtime_version=self.version,
             backend=self.backend,
-            threads=settings.threads,
+            threads=self.settings.threads,
             cores=tuple(self.cores) if self.cores else None,
-            batch=settings.batch,
-            precision=settings.precision,
+            batch=self.settings.batch,
+            precision=self.settings.precision,
             statistic=self.statistic,
             lowering=LOWERING_VERSION,
             details=self.details,
-            abilities=RuntimeAbilities(
-                model_format=self.model_format, times_kernels=self.model_format is not None
-            ),
+            abilities=self._abilities(),
+        )
+
+    def _abilities(self) -> RuntimeAbilities:
+        """Returns what others must know to use this target, and to open it again."""
+        declared = option_fields(self.Options)
+        values = {name: value for name, value in vars(self.options).items() if value is not None}
+        private = tuple(name for name in values if declared[name].option.private)
+        return RuntimeAbilities(
+            model_format=self.model_format,
+            times_kernels=self.times_kernels,
+            options={name: value for name, value in values.items() if name not in private},
+            private_options=private,
         )
 
 
-class LocalRuntime(Runtime):
-    effort = Effort()
-    on_cpu = True
+def can_cut_out_kernels(model_format: str | None) -> bool:
+    """Returns whether the default `visit_kernels` works here for files of a format."""
+    from latency_tables.lowering.model_file import can_write
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        self.cores = host.claim_cores(settings.cores, settings.threads)
-        self.hardware = host.processor()
-        self._watch = CoreWatch(may_move=settings.threads == 1, hindrance=self.hindrance)
-
-    @abstractmethod
-    def prepare(self, task: Task) -> Run: ...
-
-    def probe(self, task: Task) -> None:
-        self.prepare(task)()
-
-    def hindrance(self) -> str | None:
-        """Why the run just made cannot be trusted, if the hardware knows of a reason."""
-        return None
-
-    def conditions(self) -> Readings:
-        return dict(host.conditions())
-
-    def visit(self, task: Task) -> Visit:
-        return self.timed(self.prepare(task))
-
-    def timed(self, run: Run) -> Visit:
-        own_clock = time.thread_time if self.on_cpu and self.settings.threads == 1 else None
-        with self._watch.visit():
-            samples, discarded, crowded = time_runs(run, self.effort, self._watch, own_clock)
-        conditions = self.conditions() | {"discarded": discarded, "pulse_us": self._watch.pulse_us}
-        return Visit(samples_ms=samples, crowded=crowded, conditions=conditions)
-
-
-def example_input(shape: Any, dtype: DTypeLike, name: str = "") -> NDArray[Any]:
-    kind = np.dtype(dtype)
-    if kind.kind == "f" or (kind.kind in "iu" and kind.itemsize == 1):
-        noise = _NOISE if kind.kind == "f" else (_NOISE * 16).astype(np.int8)
-        return np.resize(noise[: prod(shape)].astype(kind, copy=False), shape)
-    # Wider integers are ids, lengths or masks. One is valid for all but ids of a single type.
-    return np.full(shape, not re.search("(?i)type|segment", name), kind)
+    return model_format == "tflite" and can_write(model_format)

@@ -1,83 +1,139 @@
-"""Reads what TFLite's `benchmark_model` prints, in any of its generations."""
+"""Reads what TFLite's `benchmark_model` prints, in any of its generations.
+
+Two programs have that name: the classic one, and LiteRT's, which is built on CompiledModel.
+"""
 
 import re
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 from latency_tables.errors import MeasurementError
-from latency_tables.protocol.messages import MAX_LOG_CHARS, Summary
+from latency_tables.protocol.target import Scalar
 
+if TYPE_CHECKING:
+    from latency_tables.protocol.messages import Visit
+
+_LOG_TAIL_CHARS = 7500  # With its cause, this much fits in an item's error.
 _NUMBER = r"\d+(?:\.\d+)?(?:e[+-]?\d+)?"
-_PHASE = "Running benchmark for at least"
-_CLASSIC_END = re.compile(rf"timings in us:.*(?:no stats|Inference(?: \(avg\))?): ({_NUMBER})\s")
-_COMPILED_END = re.compile(rf"Inference \(avg\): +({_NUMBER}) ms \(\d+ runs\)")
+_PHASE_START = "Running benchmark for at least"
+_CLASSIC_MEAN_US = rf"timings in us:.*(?:no stats|Inference(?: \(avg\))?): ({_NUMBER})\s"
+_COMPILED_MEAN_MS = rf"Inference \(avg\): +({_NUMBER}) ms \(\d+ runs\)"
+_REPLACED_NODES = (
+    r"Replacing ([1-9]\d*) out of (\d+) node\(s\) with delegate \(TfLite(\w+?)Delegate"
+)
+_APPLIED = r"Explicitly applied (\w+) delegate, and the model graph will be (\w+) executed"
+_NOT_DELEGATED = "will not be executed by the delegate"
+# The program still prints timings after each of these.
 _FAILURES = {
     r"Benchmarking failed|[Ff]ailed to invoke": "benchmark_model failed",
     r"Unconsumed cmdline flags": "benchmark_model ignored a flag",
-    r"will not be executed by the delegate": "the delegate took no ops",
 }
+
+
+class Delegation(NamedTuple):
+    """How much of a model a delegate took. The rest runs on TFLite's own kernels, on the CPU."""
+
+    is_complete: bool
+    share: str | None = None
+    """The count of its nodes, as in `28 of 31`, where the program prints it."""
 
 
 @dataclass(frozen=True)
 class Transcript:
+    """What one call of the program reported. Old versions give little more than the mean."""
+
     mean_us: float
     median_us: float | None
     runs: int | None
     max_us: float | None
-    profiled_ops: int | None
-    delegated: dict[str, bool]  # each delegate that took ops, and whether it took all
+    delegations: dict[str, Delegation]
+    """The delegates that took any nodes, by their names in lower case."""
 
-    def summary(self) -> Summary:
+    def visit(self, delegate: str | None = None) -> "Visit":
+        """Returns the visit, with how much a delegate took: the named one, or else the first."""
+        from latency_tables.protocol.messages import Summary, Visit
+
         if self.median_us is None:
-            return Summary(statistic="mean", value_ms=self.mean_us / 1000, runs=self.runs)
-        return Summary(statistic="median", value_ms=self.median_us / 1000, runs=self.runs)
+            summary = Summary(statistic="mean", value_ms=self.mean_us / 1000, runs=self.runs)
+        else:
+            summary = Summary(statistic="median", value_ms=self.median_us / 1000, runs=self.runs)
+        conditions: dict[str, Scalar] = {"denormals_flushed": True}  # TFLite always does.
+        delegation = self.delegations.get(delegate or next(iter(self.delegations), ""))
+        if delegation:
+            conditions["fully_delegated"] = delegation.is_complete
+            if delegation.share:
+                conditions["delegated_nodes"] = delegation.share
+        return Visit(summary=summary, conditions=conditions)
 
 
 def failure(cause: str, log: str) -> MeasurementError:
-    return MeasurementError(f"{cause}. The output was:\n{log[-MAX_LOG_CHARS + 500 :] or '(empty)'}")
+    """Returns an error that gives a cause, and the end of what a program printed."""
+    return MeasurementError(f"{cause}. The output was:\n{log[-_LOG_TAIL_CHARS:] or '(empty)'}")
 
 
 def is_transcript(log: str) -> bool:
-    return _PHASE in log or "STARTING!" in log
+    """Returns whether some output is that of `benchmark_model`."""
+    return _PHASE_START in log or "STARTING!" in log
 
 
-def read_transcript(log: str, delegate: str | None = None) -> Transcript:
+def read_transcript(
+    log: str, delegate: str | None = None, may_be_declined: bool = False
+) -> Transcript:
+    """Reads the program's output, and raises a MeasurementError if anything in it is doubtful.
+
+    It is an error if `delegate`, or any delegate that was asked for, took no nodes. With
+    `may_be_declined` it is not, since a delegate may leave a lone kernel to the CPU.
+    """
     for pattern, cause in _FAILURES.items():
         if re.search(pattern, log):
             raise failure(cause, log)
-    if classic := _CLASSIC_END.search(log):
-        mean_us = float(classic[1])
-    elif compiled := _COMPILED_END.search(log):
-        mean_us = float(compiled[1]) * 1000
-    else:
-        raise failure("benchmark_model's output ends before its summary", log)
-
-    # The first phase is the warm-up, and a later `count=` line is the profiler's.
-    phases = log.split(_PHASE)
-    line = re.search(r"^(?:INFO: )?(count=.*)$", phases[2], re.MULTILINE) if phases[2:] else None
-    stats = {k: float(v) for k, v in re.findall(rf"(\w+)=({_NUMBER})", line[1])} if line else {}
-    mean_us = stats.get("avg", stats.get("curr", mean_us))  # identical runs print only `curr`
-    if min(mean_us, stats.get("median", 1), stats.get("count", 1)) <= 0:
+    summary_mean_us, statistics = _summary_mean_us(log), _statistics(log)
+    # Where all runs took the same time, there is only `curr`.
+    mean_us = statistics.get("avg", statistics.get("curr", summary_mean_us))
+    if 0 in (mean_us, statistics.get("median"), statistics.get("count")):
         raise failure("benchmark_model reported no time", log)
-
-    delegated = {
-        name.lower(): taken == total
-        for taken, total, name in re.findall(
-            r"Replacing ([1-9]\d*) out of (\d+) node\(s\) with delegate \(TfLite(\w+?)Delegate", log
-        )
-    } | {
-        name.lower(): extent == "completely"
-        for name, extent in re.findall(
-            r"Explicitly applied (\w+) delegate, and the model graph will be (\w+) executed", log
-        )
-    }
-    if delegate and delegate not in delegated:
-        raise failure(f"the {delegate} delegate took no ops", log)
-    nodes = re.findall(r"(\d+) nodes observed", log)
+    delegations = _delegations(log)
+    was_declined = _NOT_DELEGATED in log or (delegate is not None and delegate not in delegations)
+    if was_declined and not may_be_declined:
+        raise failure(f"the {delegate or 'chosen'} delegate took no ops", log)
     return Transcript(
         mean_us=mean_us,
-        median_us=stats.get("median"),
-        runs=int(stats["count"]) if stats else None,
-        max_us=stats.get("max"),
-        profiled_ops=int(nodes[-1]) if nodes else None,
-        delegated=delegated,
+        median_us=statistics.get("median"),
+        runs=int(statistics["count"]) if statistics else None,
+        max_us=statistics.get("max"),
+        delegations=delegations,
     )
+
+
+def _summary_mean_us(log: str) -> float:
+    """Returns the mean in the closing summary, whose presence shows that the output is whole."""
+    classic = re.search(_CLASSIC_MEAN_US, log)
+    if classic:
+        return float(classic[1])
+    compiled = re.search(_COMPILED_MEAN_MS, log)
+    if compiled:
+        return float(compiled[1]) * 1000
+    raise failure("benchmark_model's output ends before its summary", log)
+
+
+def _statistics(log: str) -> dict[str, float]:
+    """Returns the `name=value` pairs of the measured runs, in microseconds, if they are there."""
+    # The first phase is the warm-up, and a later `count=` line is the profiler's.
+    after_warmup = "".join(log.split(_PHASE_START)[2:3])
+    line = re.search(r"^(?:INFO: )?(count=.*)$", after_warmup, re.MULTILINE)
+    if line is None:
+        return {}
+    return {name: float(value) for name, value in re.findall(rf"(\w+)=({_NUMBER})", line[1])}
+
+
+def _delegations(log: str) -> dict[str, Delegation]:
+    """Returns how much each delegate took, from the library's messages and from the program's."""
+    delegations = {
+        name.lower(): Delegation(taken == total, f"{taken} of {total}")
+        for taken, total, name in re.findall(_REPLACED_NODES, log)
+    }
+    for name, extent in re.findall(_APPLIED, log):
+        counted = delegations.get(name.lower())
+        share = counted.share if counted else None
+        delegations[name.lower()] = Delegation(extent == "completely", share)
+    return delegations

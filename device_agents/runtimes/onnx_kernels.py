@@ -1,154 +1,210 @@
-"""Which of the user's nodes each kernel of onnxruntime's optimised graph stands for."""
+"""Matches the kernels of onnxruntime's optimised graph with their times and the user's nodes.
+
+On the CPU, onnxruntime moves convolutions to a blocked layout of its own, NCHWc, and converts
+tensors at the edges of each blocked region. Such a conversion stands for none of the user's nodes.
+"""
 
 import re
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
+from pathlib import Path
 from statistics import median
-from typing import Any
 
 import onnx
+from onnx import GraphProto, NodeProto
 
+from device_agents.runtimes.onnx_nodes import NamedModel, NodeOwners
+from device_agents.runtimes.onnx_profile import KernelEvent
 from latency_tables.protocol.messages import KernelTime
 
 _BLOCKED_DOMAIN = "com.microsoft.nchwc"
-_CONVERSIONS = _TO_BLOCKED, _TO_PLAIN = "ReorderInput", "ReorderOutput"
-_PARTS_OF = {"HardSwish": ("HardSigmoid", "Mul")}  # an activation may be spelled out in the file
+_TO_BLOCKED, _TO_PLAIN = "ReorderInput", "ReorderOutput"
+_CONVERSIONS = (_TO_BLOCKED, _TO_PLAIN)
+_SUM_INPUT = 3  # A blocked convolution adds its input at this place to its result.
+_SPELLED_OUT = {"HardSwish": ("HardSigmoid", "Mul")}  # A file may hold an activation as its parts.
 
 
 def kernel_times(
-    nodes: list[onnx.NodeProto], optimised: onnx.GraphProto, runs: list[list[dict[str, Any]]]
-) -> Iterator[KernelTime]:
-    """`nodes` are the user's, less those folded at loading; `runs` hold the profiler's events."""
+    model: NamedModel, optimised_file: Path, runs: list[list[KernelEvent]]
+) -> list[KernelTime]:
+    """Returns each kernel's median time over the profiled runs, with the nodes that it runs."""
+    optimised = onnx.load(optimised_file, load_external_data=False).graph
     kernels = list(optimised.node)
-    members = _Ownership(nodes, optimised).members()
+    # Where dimensions are open, onnxruntime keeps the arithmetic on shapes as kernels.
+    running = model.running | {kernel.name for kernel in kernels}
+    nodes = [node for node in model.nodes if node.name in running]
+    nodes_by_kernel = _Matcher(nodes, optimised).nodes_by_kernel()
+    blocked = _blocked_tensors(kernels)
+    median_ms = _median_ms_by_name(runs)
+    times = []
+    for number, event in _numbered_events(kernels, runs[0]):
+        kernel = kernels[number]
+        prefix = "nchwc." if kernel.domain == _BLOCKED_DOMAIN else ""
+        # A blocked tensor's channels are padded, so a conversion is known by its plain side.
+        shapes = event.input_shapes if kernel.op_type == _TO_BLOCKED else event.output_shapes
+        time = KernelTime(
+            kernel=prefix + kernel.op_type,
+            nodes=nodes_by_kernel[number],
+            shape=shapes[0] if shapes else [],
+            ms=median_ms[event.name],
+            reads_blocked=not blocked.isdisjoint(kernel.input),
+            writes_blocked=not blocked.isdisjoint(kernel.output),
+        )
+        times.append(time)
+    return times
+
+
+def _blocked_tensors(kernels: list[NodeProto]) -> set[str]:
+    """Returns the names of the tensors that are in the blocked layout."""
     blocked: set[str] = set()
     for kernel in kernels:
-        converts = kernel.domain == _BLOCKED_DOMAIN
-        if kernel.op_type != _TO_PLAIN and (converts or blocked.intersection(kernel.input)):
+        works_blocked = kernel.domain == _BLOCKED_DOMAIN or not blocked.isdisjoint(kernel.input)
+        if works_blocked and kernel.op_type != _TO_PLAIN:
             blocked.update(kernel.output)
+    return blocked
 
-    taken: dict[str, list[float]] = defaultdict(lambda: [0.0] * len(runs))
-    for at, run in enumerate(runs):
+
+def _median_ms_by_name(runs: list[list[KernelEvent]]) -> dict[str, float]:
+    """Returns the median over runs of each kernel's time. A run may call a kernel many times."""
+    by_run_ms: dict[str, list[float]] = defaultdict(lambda: [0.0] * len(runs))
+    for number, run in enumerate(runs):
         for event in run:
-            taken[event["name"]][at] += event["dur"] / 1000
-    by_name = {kernel.name: at for at, kernel in enumerate(kernels)}
-    unnamed = [at for at, kernel in enumerate(kernels) if not kernel.name]
-    for name, event in {event["name"]: event for event in runs[0]}.items():
-        about = event["args"]
-        found = by_name.get(name.removesuffix("_kernel_time"))
-        if found is None:  # the profiler makes a name up, as it does inside a Loop or an If
-            found = next((n for n in unnamed if kernels[n].op_type == about["op_name"]), None)
-            if found is None:
-                continue
-            unnamed.remove(found)
-        kernel = kernels[found]
-        shapes = about["input_type_shape" if kernel.op_type == _TO_BLOCKED else "output_type_shape"]
-        yield KernelTime(
-            kernel=f"nchwc.{kernel.op_type}"
-            if kernel.domain == _BLOCKED_DOMAIN
-            else kernel.op_type,
-            nodes=members[found],
-            shape=next(iter(shapes[0].values())) if shapes else [],
-            ms=median(taken[name]),
-            reads_blocked=bool(blocked.intersection(kernel.input)),
-            writes_blocked=bool(blocked.intersection(kernel.output)),
-        )
+            by_run_ms[event.name][number] += event.ms
+    return {name: median(times_ms) for name, times_ms in by_run_ms.items()}
 
 
-class _Ownership:
-    """Gives each of the user's nodes to a kernel, from the surest evidence to the weakest."""
+def _numbered_events(
+    kernels: list[NodeProto], run: list[KernelEvent]
+) -> Iterator[tuple[int, KernelEvent]]:
+    """Yields one event for each kernel that ran, with the kernel's number in the graph.
 
-    def __init__(self, nodes: list[onnx.NodeProto], optimised: onnx.GraphProto) -> None:
-        self._nodes, self._kernels = nodes, list(optimised.node)
+    The profiler makes up a name for a kernel that has none, so those are matched by their type.
+    The kernels inside a Loop or an If match nothing, and are left out.
+    """
+    by_name = {kernel.name: number for number, kernel in enumerate(kernels)}
+    unnamed: dict[str, deque[int]] = defaultdict(deque)
+    for number, kernel in enumerate(kernels):
+        if not kernel.name:
+            unnamed[kernel.op_type].append(number)
+    for event in {event.name: event for event in run}.values():
+        if event.name in by_name:
+            yield by_name[event.name], event
+        elif unnamed[event.op_type]:
+            yield unnamed[event.op_type].popleft(), event
+
+
+class _Matcher:
+    """Gives each of the user's nodes to a kernel, by what onnxruntime's names and tensors show."""
+
+    def __init__(self, nodes: list[NodeProto], optimised: GraphProto) -> None:
+        self._owners = NodeOwners(nodes)
+        self._kernels = list(optimised.node)
         self._weights = {tensor.name for tensor in optimised.initializer}
-        self._maker = {tensor: node for node in nodes for tensor in node.output}
-        self._made_by = {t: at for at, kernel in enumerate(self._kernels) for t in kernel.output}
-        self._readers = defaultdict(list)
-        for node in nodes:
-            for tensor in node.input:
-                self._readers[tensor].append(node)
-        self._owner: dict[str, int] = {}
-        self._owned: dict[int, list[onnx.NodeProto]] = defaultdict(list)
+        self._producing_kernel = {
+            tensor: number
+            for number, kernel in enumerate(self._kernels)
+            for tensor in kernel.output
+        }
         # A product of more than two axes runs as a Gemm between two reshapes.
-        self._hosts = {
-            at: self._made_by[kernel.input[0]]
-            for at, kernel in enumerate(self._kernels)
+        self._gemm_before = {
+            number: self._producing_kernel[kernel.input[0]]
+            for number, kernel in enumerate(self._kernels)
             if kernel.name.startswith("gemm_output_reshape")
         }
 
-    def members(self) -> list[list[str]]:
-        self._by_name()
-        for claims in (self._by_output, self._in_blocked_convolution, self._by_input):
-            for at, kernel in enumerate(self._kernels):
-                claims(at, kernel)
-        # What is left was fused into whatever follows it or, at the very end, what precedes it.
-        for node in reversed(self._nodes):
-            for reader in (each for tensor in node.output for each in self._readers[tensor]):
-                if reader.name in self._owner:
-                    self._claim(node, self._owner[reader.name])
-        members: list[list[str]] = [[] for _ in self._kernels]
-        for node in self._nodes:
-            for maker in filter(None, map(self._maker.get, node.input)):
-                if maker.name in self._owner:
-                    self._claim(node, self._owner[maker.name])
-            if node.name in self._owner:
-                members[self._owner[node.name]].append(node.name)
-        # A kernel that the runtime added, as part of one node, belongs with the one that it feeds.
-        feeds = {tensor: at for at, kernel in enumerate(self._kernels) for tensor in kernel.input}
-        for at, kernel in reversed(list(enumerate(self._kernels))):
-            if not members[at] and kernel.op_type not in _CONVERSIONS:
-                members[at] = members[self._hosts.get(at, feeds.get(kernel.output[0], at))]
-        return members
+    def nodes_by_kernel(self) -> list[list[str]]:
+        """Returns the names of each kernel's nodes."""
+        for claim in (
+            self._claim_by_name,
+            self._claim_by_output,
+            self._claim_around_blocked_convolution,
+            self._claim_by_input,
+        ):
+            for number, kernel in enumerate(self._kernels):
+                claim(number, kernel)
+        numbered = list(enumerate(self._kernels))
+        reading_kernel = {tensor: number for number, kernel in numbered for tensor in kernel.input}
+        hosts = {
+            number: reading_kernel.get(kernel.output[0], number)
+            for number, kernel in numbered
+            if kernel.op_type not in _CONVERSIONS
+        }
+        return self._owners.finish(len(self._kernels), hosts | self._gemm_before)
 
-    def _claim(self, node: onnx.NodeProto | None, at: int) -> bool:
-        if node is None or node.name in self._owner:
-            return False
-        self._owner[node.name] = at
-        self._owned[at].append(node)
-        return True
+    def _claim_by_name(self, number: int, kernel: NodeProto) -> None:
+        """Claims the node that a kernel is named after. A blocked one is named after its output."""
+        blocked_name = re.fullmatch(r"(.*?)(_bn|_mul)?_nchwc(_token_\d+)?", kernel.name)
+        if blocked_name:
+            node = self._owners.producer.get(blocked_name[1])
+        elif kernel.op_type.startswith("QLinear"):  # A change of its layout adds a token.
+            node = self._owners.by_name.get(re.sub(r"(_token_\d+)+$", "", kernel.name))
+        else:
+            node = self._owners.by_name.get(re.sub(r"/\w+Fusion/?(_token_\d+)?$", "", kernel.name))
+        self._owners.claim(node, number)
 
-    def _by_name(self) -> None:
-        """A kernel keeps a node's name, or is named after a node or after a node's output."""
-        by_name = {node.name: node for node in self._nodes}
-        for at, kernel in enumerate(self._kernels):
-            if named := re.fullmatch(r"(.*?)(_bn|_mul)?_nchwc(_token_\d+)?", kernel.name):
-                self._claim(self._maker.get(named[1]), at)
-            else:
-                self._claim(by_name.get(re.sub(r"/\w+Fusion/?(_token_\d+)?$", "", kernel.name)), at)
-
-    def _by_output(self, at: int, kernel: onnx.NodeProto) -> None:
+    def _claim_by_output(self, number: int, kernel: NodeProto) -> None:
+        """Claims the nodes whose outputs a kernel writes, or a conversion's Transpose."""
+        owners = self._owners
         if kernel.op_type not in _CONVERSIONS:
             for tensor in kernel.output:
-                self._claim(self._maker.get(tensor), self._hosts.get(at, at))
+                owners.claim(owners.producer.get(tensor), self._gemm_before.get(number, number))
         elif any(each.name == "channels_last" and each.i for each in kernel.attribute):
-            around = [self._maker.get(kernel.output[0]), *self._readers[kernel.input[0]]]
-            self._claim(next((n for n in around if n and n.op_type == "Transpose"), None), at)
+            around = [owners.producer.get(kernel.output[0]), *owners.readers[kernel.input[0]]]
+            transposes = (node for node in around if node and node.op_type == "Transpose")
+            owners.claim(next(transposes, None), number)
 
-    def _in_blocked_convolution(self, at: int, kernel: onnx.NodeProto) -> None:
-        """It is named after one tensor, and may hold nodes before that one and after it."""
-        if (kernel.domain, kernel.op_type) != (_BLOCKED_DOMAIN, "Conv") or not self._owned[at]:
+    def _claim_around_blocked_convolution(self, number: int, kernel: NodeProto) -> None:
+        """Claims the nodes before and after the one that a blocked convolution is named after."""
+        is_convolution = kernel.domain == _BLOCKED_DOMAIN and kernel.op_type == "Conv"
+        if not (is_convolution and self._owners.claimed[number]):
             return
-        last = self._owned[at][0]
+        last = self._owners.claimed[number][0]
+        # A lone batch norm or product can run as a convolution too, with no Conv node before it.
         if not re.search("_(bn|mul)_nchwc", kernel.name):
-            for node in self._owned[at]:  # it grows, back to the convolution itself
-                for tensor in node.input if node.op_type != "Conv" else ():
-                    self._claim(self._maker.get(tensor), at)
-        act = next((each.s.decode() for each in kernel.attribute if each.name == "activation"), "")
-        sums = ("Add", "Sum") if kernel.input[3:] and kernel.input[3] not in self._weights else ()
-        for kinds in (sums, (act,), *([part] for part in _PARTS_OF.get(act, ()))):
-            readers = (each for each in self._readers[last.output[0]] if each.op_type in kinds)
-            last = next((each for each in readers if self._claim(each, at)), last)
+            self._claim_back_to_convolution(number)
+        for op_types in self._fused_after(kernel):
+            for reader in self._owners.readers[last.output[0]]:
+                if reader.op_type in op_types and self._owners.claim(reader, number):
+                    last = reader
+                    break
 
-    def _by_input(self, at: int, kernel: onnx.NodeProto) -> None:
-        """One that nothing names is the free nodes that follow the kernel before it."""
-        if self._owned[at] or kernel.op_type in (*_CONVERSIONS, "Reshape", "Transpose"):
+    def _claim_back_to_convolution(self, number: int) -> None:
+        pending = deque(self._owners.claimed[number])
+        while pending:
+            node = pending.popleft()
+            if node.op_type == "Conv":
+                continue
+            for tensor in node.input:
+                producer = self._owners.producer.get(tensor)
+                if producer and self._owners.claim(producer, number):
+                    pending.append(producer)
+
+    def _fused_after(self, convolution: NodeProto) -> list[tuple[str, ...]]:
+        """Returns a blocked convolution's further steps, each as the ops that it may be."""
+        steps: list[tuple[str, ...]] = []
+        inputs = convolution.input
+        if len(inputs) > _SUM_INPUT and inputs[_SUM_INPUT] not in self._weights:
+            steps.append(("Add", "Sum"))
+        for attribute in convolution.attribute:
+            if attribute.name == "activation":
+                activation = attribute.s.decode()
+                steps += [(op_type,) for op_type in (activation, *_SPELLED_OUT.get(activation, ()))]
+        return steps
+
+    def _claim_by_input(self, number: int, kernel: NodeProto) -> None:
+        """Gives a kernel that still has no nodes the free ones that follow the kernel before it."""
+        owners = self._owners
+        if owners.claimed[number] or kernel.op_type in (*_CONVERSIONS, "Reshape", "Transpose"):
             return
         source = kernel.input[0] if kernel.input else ""
-        if self._kernels[self._made_by.get(source, at)].op_type == _TO_BLOCKED:
-            source = self._kernels[self._made_by[source]].input[0]
-        before = [] if source in self._readers else self._owned[self._made_by.get(source, at)]
-        tensors = [source, *(tensor for node in before for tensor in node.output)]
-        for tensor in tensors:  # it grows
-            for node in self._readers.get(tensor, ()):
-                if node.op_type != "Pad" and self._claim(node, at):
-                    tensors += node.output
+        before = self._producing_kernel.get(source, number)
+        if self._kernels[before].op_type == _TO_BLOCKED:
+            source = self._kernels[before].input[0]
+            before = self._producing_kernel.get(source, number)
+        pending = deque([source])
+        if source not in owners.readers:  # The tensor is onnxruntime's own.
+            pending += [tensor for node in owners.claimed[before] for tensor in node.output]
+        while pending:
+            for node in owners.readers.get(pending.popleft(), ()):
+                if node.op_type != "Pad" and owners.claim(node, number):
+                    pending += node.output

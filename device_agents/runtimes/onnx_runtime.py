@@ -1,129 +1,180 @@
-"""onnxruntime, on any of its providers."""
+"""onnxruntime, on the CPU or on another of its providers."""
 
-import json
 import os
-import tempfile
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read at import
-
-import onnxruntime as ort
-
-from device_agents import host
-from device_agents.runtimes.base import LocalRuntime, Task, example_input
+from device_agents import scratch
+from device_agents.options import Option
+from device_agents.runtimes.base import Runtime
+from device_agents.runtimes.in_process import InProcessRuntime, example_input
+from device_agents.runtimes.nvml import Card, cuda_device_uuid
+from device_agents.runtimes.onnx_profile import read_profile
+from device_agents.runtimes.onnx_providers import CPU, choose_provider
+from device_agents.runtimes.task import Task
 from device_agents.settings import Settings
 from device_agents.timing import Effort, Run, clocked
-from latency_tables.errors import InputError, MeasurementError, listing
-from latency_tables.protocol.messages import Visit
+from latency_tables.errors import MeasurementError, listing
+from latency_tables.protocol.target import Scalar
 
-_CPU, _SUFFIX = "CPUExecutionProvider", "ExecutionProvider"
-_WEIGHTS_APART = "session.optimized_model_external_initializers_file_name"
-_ON_CUDA = {"CUDAExecutionProvider", "TensorrtExecutionProvider"}
+if TYPE_CHECKING:
+    from latency_tables.protocol.messages import Visit
+
+_LOG_ONLY_ERRORS = 3
+_WEIGHTS_FILE_KEY = "session.optimized_model_external_initializers_file_name"
 
 
-class OnnxRuntime(LocalRuntime):
-    accepts = frozenset({"provider"})
+def import_onnxruntime() -> Any:
+    """Returns the onnxruntime module, with its telemetry off."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read at import.
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    return onnxruntime
+
+
+class OnnxRuntime(InProcessRuntime):
+    """Runs ONNX files. On the CPU, its profiler gives each kernel's time."""
+
+    name = "onnxruntime"
     model_format = "onnx"
-    effort = Effort(warmup_runs=2)  # the second run is the one that lays out memory
+    times_kernels = True
+    effort = Effort(warmup_runs=2)  # The second run is the one that lays out memory.
+
+    @dataclass(frozen=True)
+    class Options(Runtime.Options):
+        provider: Annotated[str, Option("A provider, such as cpu, cuda or cuda:N.")] = "cpu"
+        tf32: Annotated[bool, Option("On CUDA, allow TF32 arithmetic.")] = False
+
+    options: Options
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        host.keep_freed_memory()
-        ort.disable_telemetry_events()
-        available = {p.removesuffix(_SUFFIX).lower(): p for p in ort.get_available_providers()}
-        wanted = (settings.provider or "cpu").lower().removesuffix(_SUFFIX.lower())
-        if wanted not in available:
-            raise InputError(
-                f"--provider {settings.provider}: this onnxruntime has {listing(available)}"
-            )
-        self.version, self.backend = ort.__version__, available[wanted]
-        self.on_cpu = self.backend == _CPU
-        if self.on_cpu:
-            self.refuse("fp16", "onnxruntime's CPU provider would compute in fp32")
-        if self.backend in _ON_CUDA:
-            from device_agents.runtimes.nvml import Card
+        self._library = import_onnxruntime()
+        available = self._library.get_available_providers()
+        self._provider = choose_provider(
+            self.options.provider, available, settings, self.options.tf32
+        )
+        self.version, self.backend = self._library.__version__, self._provider.name
+        self.details = dict(self._provider.options)
+        # Another provider's profile shows when kernels were launched, and not how long they ran.
+        self.on_cpu = self.times_kernels = self.backend == CPU
+        self.flushes_denormals = True if self.on_cpu else None
+        self._card: Card | None = None
+        self._shape_ops_on_cpu: int | None = None
+        if self._provider.cuda_device is not None:
+            self._start_cuda(self._provider.cuda_device)
 
-            self.hardware = f"{Card().name} with {self.hardware}"
+    def _start_cuda(self, device: int) -> None:
+        """Finds the card, and makes it part of the target."""
+        if self.options.tf32:
+            os.environ.pop("NVIDIA_TF32_OVERRIDE", None)
+        else:
+            os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # TensorRT's provider has no option for it.
+        self._card = Card(cuda_device_uuid(device))
+        if self.options.tf32:
+            self._card.require_tf32()
+        self.hardware = f"{self._card.name} with {self.hardware}"
+        self.details |= {"tf32": self.options.tf32, "driver": self._card.driver}
 
-    def session(self, task: Task, options: Any = None) -> ort.InferenceSession:
-        options = options or ort.SessionOptions()
+    def session(self, task: Task, options: Any = None) -> Any:
+        """Returns a session that has loaded the task's model. `options` are SessionOptions."""
+        options = options or self._library.SessionOptions()
         options.intra_op_num_threads = self.settings.threads
-        options.log_severity_level = 3
+        options.log_severity_level = _LOG_ONLY_ERRORS
         options.add_session_config_entry("session.set_denormal_as_zero", "1")
-        if self.backend != _CPU:
-            options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-        session = ort.InferenceSession(self.model(task), options, [self.backend], enable_fallback=0)
+        providers = [(self.backend, self._provider.session_options())]
+        session = self._library.InferenceSession(
+            self.model(task), options, providers, enable_fallback=0
+        )
         if session.get_providers()[0] != self.backend:
             raise MeasurementError(f"onnxruntime fell back from {self.backend} to the CPU")
         return session
 
-    def visit_kernels(self, task: Task, alive: Callable[[], None]) -> Visit:
-        import onnx
-
-        from device_agents.runtimes.onnx_kernels import kernel_times
-        from latency_tables.models import onnx_file, onnx_reader
-
-        if not self.on_cpu:
-            raise MeasurementError(f"{self.backend}'s profile shows launches, not kernels")
-        model = onnx_file.parse(content := self.model(task), weights=False)
-        names = [node.name for node in model.graph.node]
-        model = onnx_file.named(model)
-        if [node.name for node in model.graph.node] != names:
-            content = onnx_file.named(onnx_file.parse(content)).SerializeToString()
-        running = {node.name for node in onnx_reader.read(model, task.shapes).nodes}
-        with tempfile.TemporaryDirectory(prefix="latlab-") as folder:
-            options, saved = ort.SessionOptions(), f"{folder}/optimised.onnx"
-            options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
-            options.optimized_model_filepath = saved
-            options.add_session_config_entry(_WEIGHTS_APART, "weights")
-            session = self.session(replace(task, content=content), options)
-            run, every_ms = self._bound(session, task), []
-
-            def noted() -> float:
-                every_ms.append(run())
-                return every_ms[-1]
-
-            watched = self.timed(noted)
-            events = json.loads(Path(session.end_profiling()).read_bytes())
-            visit = self.timed(run)
-            optimised = onnx.load(saved, load_external_data=False).graph
-        runs: list[list[dict[str, Any]]] = [[]]
-        for event in events:
-            if event["name"] == "model_run":  # it is written as a run ends
-                runs.append([])
-            elif event["name"].endswith("_kernel_time"):
-                runs[-1].append(event)
-        kept = [each for each, ms in zip(runs, every_ms, strict=False) if ms in watched.samples_ms]
-        running |= {kernel.name for kernel in optimised.node}  # open dimensions keep shape ops in
-        nodes = [node for node in model.graph.node if node.name in running]
-        kernels = kernel_times(nodes, optimised, kept or runs[self.effort.warmup_runs : -1])
-        return visit.model_copy(update={"kernels": list(kernels)})
-
     def prepare(self, task: Task) -> Run:
-        return self._bound(self.session(task), task)
+        """Loads a model, gives it inputs, and returns a callable that runs and times it once."""
+        if self.on_cpu:
+            return self._bind(self.session(task), task)
+        # One profiled run shows which provider really runs each node.
+        with scratch.folder() as folder:
+            session = self.session(task, self._profiling_options(folder))
+            run = self._bind(session, task)
+            run()
+            events = read_profile(Path(session.end_profiling()))[0]
+        on_cpu = [event for event in events if event.provider == CPU]
+        # Providers leave the arithmetic on shapes to the CPU on purpose.
+        fallen_back = sorted({event.op_type for event in on_cpu if not event.works_on_shapes})
+        if fallen_back:
+            raise MeasurementError(f"{self.backend} would leave {listing(fallen_back)} to the CPU")
+        self._shape_ops_on_cpu = len(on_cpu)
+        return run
 
-    def _bound(self, session: ort.InferenceSession, task: Task) -> Run:
-        # Bound buffers keep allocation, and on a GPU the copies, out of the timing.
-        binding, device = session.io_binding(), "cuda" if self.backend in _ON_CUDA else "cpu"
-        held = []
-        for source in session.get_inputs():
-            kind = source.type.removeprefix("tensor(").removesuffix(")")
-            if kind in ("string", "bfloat16") or kind.startswith("float8"):
-                raise MeasurementError(
-                    f"input {source.name} is a {kind}, which latlab cannot make up"
-                )
-            shape = task.shapes.get(source.name, source.shape)
-            data = example_input(shape, "float32" if kind == "float" else kind, source.name)
-            held.append((data, ort.OrtValue.ortvalue_from_numpy(data, device)))
-            binding.bind_ortvalue_input(source.name, held[-1][1])
-        for result in session.get_outputs():
-            binding.bind_output(result.name, device)
+    def visit_kernels(self, task: Task, on_progress: Callable[[], None]) -> "Visit":
+        """Profiles some runs, and then times the total without the profiler, which slows it."""
+        from device_agents.runtimes.onnx_kernels import kernel_times
+        from device_agents.runtimes.onnx_nodes import name_nodes
 
-        def run(_alive: object = held) -> None:
+        model = name_nodes(self.model(task), task.shapes)
+        with scratch.folder() as folder:
+            options = self._profiling_options(folder)
+            optimised_file = folder / "optimised.onnx"
+            options.optimized_model_filepath = str(optimised_file)
+            options.add_session_config_entry(_WEIGHTS_FILE_KEY, "weights")
+            session = self.session(replace(task, content=model.content), options)
+            run = self._bind(session, task)
+            profiled = self.time(run)
+            runs = read_profile(Path(session.end_profiling()))
+            if len(runs) <= profiled.kept_runs[-1]:
+                raise MeasurementError("the model has too many kernels for onnxruntime's profiler")
+            total = self.time(run)
+            kept = [runs[number] for number in profiled.kept_runs]
+            kernels = kernel_times(model, optimised_file, kept)
+        return self.visit_of(total, kernels, kernels_crowded=profiled.crowded)
+
+    def _profiling_options(self, folder: Path) -> Any:
+        options = self._library.SessionOptions()
+        options.enable_profiling = True
+        options.profile_file_prefix = str(folder / "profile")
+        return options
+
+    def _bind(self, session: Any, task: Task) -> Run:
+        """Returns a run on bound buffers, which keep allocation and copies out of the timing."""
+        device = ("cuda", self._provider.cuda_device) if self._card else ("cpu", 0)
+        binding, buffers = session.io_binding(), []
+        for model_input in session.get_inputs():
+            shape = task.shapes.get(model_input.name, model_input.shape)
+            values = example_input(shape, _numpy_type(model_input), model_input.name)
+            tensor = self._library.OrtValue.ortvalue_from_numpy(values, *device)
+            binding.bind_ortvalue_input(model_input.name, tensor)
+            buffers += [values, tensor]
+        for model_output in session.get_outputs():
+            binding.bind_output(model_output.name, *device)
+
+        def run(_kept_alive: object = buffers) -> None:
             session.run_with_iobinding(binding)
             binding.synchronize_outputs()
 
         return clocked(run)
+
+    def hindrance(self) -> str | None:
+        """Returns why the GPU is throttled, if there is one and it is."""
+        return self._card.slowdown() if self._card else None
+
+    def conditions(self) -> dict[str, Scalar]:
+        """Returns the host's conditions, with what is known of a provider other than the CPU's."""
+        conditions = super().conditions()
+        if self._shape_ops_on_cpu is not None:
+            conditions["shape_ops_on_cpu"] = self._shape_ops_on_cpu
+        if self._card:
+            conditions |= self._card.readings()
+        return conditions
+
+
+def _numpy_type(model_input: Any) -> str:
+    """Returns NumPy's name for the type of an input, which onnxruntime gives as `tensor(float)`."""
+    name: str = model_input.type.removeprefix("tensor(").removesuffix(")")
+    if name in ("string", "bfloat16") or name.startswith("float8"):
+        raise MeasurementError(f"input {model_input.name} is a {name}, which latlab cannot make up")
+    return "float32" if name == "float" else name

@@ -1,73 +1,93 @@
 """torch on the CPU or on CUDA, eager or as a CUDA graph."""
 
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated
 
-import torch
-
-from device_agents import host
-from device_agents.runtimes.base import LocalRuntime, Task, example_input
+from device_agents.options import Option
+from device_agents.runtimes.base import Runtime
+from device_agents.runtimes.in_process import InProcessRuntime, example_input
 from device_agents.runtimes.nvml import Card
+from device_agents.runtimes.task import Task
 from device_agents.settings import Settings
 from device_agents.timing import Effort, Run, clocked
 from latency_tables.errors import InputError
-from latency_tables.lowering.to_torch import to_torch_folded
-from latency_tables.protocol.messages import Readings
+from latency_tables.protocol.target import Scalar
 
-_OLDEST_IN_CUDA_12_8 = (7, 0)
+_OLDEST_IN_CUDA_12_8 = (7, 0)  # This is a compute capability.
+_CUDA_EFFORT = Effort(warmup_runs=3, warmup_ms=10, runs=5, run_ms=10)
 
 
-class Torch(LocalRuntime):
-    accepts = frozenset({"provider", "cuda_graph", "tf32"})
+class Torch(InProcessRuntime):
+    """Runs our own networks as torch modules, with batch norm folded. It runs no model files."""
+
+    name = "torch"
+    extra = "torch"
+
+    @dataclass(frozen=True)
+    class Options(Runtime.Options):
+        provider: Annotated[str, Option("cpu, cuda or cuda:N.")] = "cpu"
+        cuda_graph: Annotated[bool, Option("On CUDA, replay a captured graph.")] = False
+        tf32: Annotated[bool, Option("On CUDA, allow TF32 arithmetic.")] = False
+
+    options: Options
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        provider = (settings.provider or "cpu").lower()
+        provider = self.options.provider.lower()
         if not re.fullmatch(r"cpu|cuda(:\d+)?", provider):
-            raise InputError(f"--provider {settings.provider}: torch takes cpu, cuda or cuda:N")
-        self.refuse("int8", "it is measured on onnxruntime and TFLite only")
-        # Otherwise page faults, which depend on what was freed before, move a net by a tenth.
-        host.keep_freed_memory()
+            raise InputError(f"--provider {self.options.provider}: torch takes cpu, cuda or cuda:N")
+        self.refuse("int8", "torch is measured in floating point only")
+        self.on_cpu = provider == "cpu"
+        if self.on_cpu:
+            self.refuse("fp16", "torch has it on CUDA only: add --provider cuda")
+            if self.options.cuda_graph or self.options.tf32:
+                raise InputError("--cuda-graph and --tf32 need --provider cuda")
+
+        import torch
+
         torch.set_num_threads(settings.threads)
-        torch.set_flush_denormal(True)
         torch.set_grad_enabled(False)
+        can_flush_denormals = torch.set_flush_denormal(True)
         self.version = str(torch.__version__)
         self._device = torch.device(provider)
         self._dtype = torch.float16 if settings.precision == "fp16" else torch.float32
         self._card: Card | None = None
-        self.on_cpu = provider == "cpu"
         if self.on_cpu:
-            self.backend = "cpu"
-            self.refuse("fp16", "torch has it on CUDA only: add --provider cuda")
-            if settings.cuda_graph or settings.tf32:
-                raise InputError("--cuda-graph and --tf32 need --provider cuda")
+            self.backend, self.flushes_denormals = "cpu", can_flush_denormals
         else:
             self._start_cuda()
 
     def _start_cuda(self) -> None:
-        index, settings = self._device.index or 0, self.settings
+        """Chooses the card, sets how it computes, and shows that this build of torch can use it."""
+        import torch
+
+        index, allows_tf32 = self._device.index or 0, self.options.tf32
         if index >= torch.cuda.device_count():
             why = "it has no CUDA support" if torch.version.cuda is None else "check nvidia-smi"
             raise InputError(f"torch {self.version} finds no GPU {index} ({why})")
         torch.cuda.set_device(index)
         gpu = torch.cuda.get_device_properties(index)
-        if settings.tf32 and gpu.major < 8:
-            raise InputError(f"--tf32 needs an Ampere card or newer, and this is a {gpu.name}")
-        self._card = Card(f"GPU-{gpu.uuid}")
-        # At batch 1 the host's launch rate sets the pace, so it is part of the target.
+        self._card = Card(str(gpu.uuid))
+        if allows_tf32:
+            self._card.require_tf32()
+        # At batch 1 the host's launch rate sets the pace, so the host is part of the target.
         self.hardware = f"{gpu.name} with {self.hardware}"
-        self.backend = "cuda-graph" if settings.cuda_graph else "cuda-eager"
-        self.effort = Effort(warmup_runs=3, warmup_ms=10, runs=5, run_ms=10)
-        torch.backends.cudnn.benchmark = False  # tuning every new shape would take the whole build
+        self.backend = "cuda-graph" if self.options.cuda_graph else "cuda-eager"
+        self.effort = _CUDA_EFFORT
+        torch.backends.cudnn.benchmark = False  # Tuning every new shape would take the whole build.
         try:
-            torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = settings.tf32
+            torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = allows_tf32
             ones = torch.ones(1, 8, 8, 8, device=self._device, dtype=self._dtype)
             torch.nn.functional.conv2d(ones, ones).item()
-            cudnn = str(torch.backends.cudnn.version())
+            cudnn_version = str(torch.backends.cudnn.version())
         except RuntimeError as error:
-            raise InputError(wheel_advice(gpu.name, (gpu.major, gpu.minor), error)) from error
+            problem = f"torch {self.version} cannot run a convolution on the {gpu.name}: {error}"
+            raise InputError(f"{problem}\n{wheel_advice((gpu.major, gpu.minor))}") from error
         self.details = {
-            "tf32": settings.tf32,
-            "cudnn": cudnn,
+            "tf32": allows_tf32,
+            "cudnn": cudnn_version,
             "cudnn_benchmark": False,
             "cuda": str(torch.version.cuda),
             "driver": self._card.driver,
@@ -75,52 +95,79 @@ class Torch(LocalRuntime):
         }
 
     def prepare(self, task: Task) -> Run:
-        model = to_torch_folded(task.network).to(self._device, self._dtype)
-        data = example_input((self.settings.batch, *task.network.input), "float32")
-        x = torch.tensor(data, device=self._device, dtype=self._dtype)
-        if not self._card:
-            return clocked(lambda: model(x))
-        graph = _capture(model, x) if self.settings.cuda_graph else None
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        """Builds the module and its input, and returns a callable that runs and times it once."""
+        import torch
 
-        def run() -> float:
-            torch.cuda.synchronize()
-            start.record()
-            if graph:
-                graph.replay()
-            else:
-                model(x)
-            end.record()
-            end.synchronize()
-            return float(start.elapsed_time(end))
+        from latency_tables.lowering.to_torch import to_torch_folded
 
-        return run
+        assert task.network is not None
+        module = to_torch_folded(task.network).to(self._device, self._dtype)
+        values = example_input((self.settings.batch, *task.network.input), "float32")
+        batch = torch.tensor(values, device=self._device, dtype=self._dtype)
+
+        def forward() -> None:
+            module(batch)
+
+        if self.on_cpu:
+            return clocked(forward)
+        return _timed_on_gpu(forward, as_graph=self.options.cuda_graph)
 
     def hindrance(self) -> str | None:
+        """Returns why the GPU is throttled, if there is one and it is."""
         return self._card.slowdown() if self._card else None
 
-    def conditions(self) -> Readings:
+    def conditions(self) -> dict[str, Scalar]:
+        """Returns the host's conditions, with the GPU's sensors if there is one."""
         return super().conditions() | (self._card.readings() if self._card else {})
 
 
-def _capture(model: torch.nn.Module, x: torch.Tensor) -> "torch.cuda.CUDAGraph":
+def _timed_on_gpu(forward: Callable[[], None], as_graph: bool) -> Run:
+    """Returns a `Run` that times with CUDA's events, since a call only queues the work.
+
+    The run refers to `forward` even when it replays a graph. That keeps the weights and the input
+    alive, which the graph knows only by their addresses.
+    """
+    import torch
+
+    replay = _captured(forward) if as_graph else None
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+
+    def run() -> float:
+        torch.cuda.synchronize()
+        start.record()
+        if replay:
+            replay()
+        else:
+            forward()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end))
+
+    return run
+
+
+def _captured(forward: Callable[[], None]) -> Callable[[], None]:
+    """Captures a call as a CUDA graph, and returns the call that replays it."""
+    import torch
+
     # Libraries set themselves up on a first call, which must happen outside the capture.
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        model(x)
-    torch.cuda.current_stream().wait_stream(side)
+    side_stream = torch.cuda.Stream()
+    side_stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side_stream):
+        forward()
+    torch.cuda.current_stream().wait_stream(side_stream)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        model(x)
-    return graph
+        forward()
+    return graph.replay
 
 
-def wheel_advice(card: str, capability: tuple[int, int], error: Exception) -> str:
-    problem = f"torch {torch.__version__} cannot run a convolution on the {card}: {error}"
+def wheel_advice(capability: tuple[int, int]) -> str:
+    """Returns which build of torch to install for a card of this compute capability."""
     if capability < _OLDEST_IN_CUDA_12_8:
+        # Without --force-reinstall, pip keeps the wrong build if its version is in the range.
         return (
-            f"{problem}\nMaxwell and Pascal cards need a CUDA 12.6 build of torch 2.14 or older: "
-            "pip install 'torch<2.15' --index-url https://download.pytorch.org/whl/cu126"
+            "Maxwell and Pascal cards need a CUDA 12.6 build of torch 2.14 or older: pip install "
+            "--force-reinstall 'torch<2.15' --index-url https://download.pytorch.org/whl/cu126"
         )
-    return f"{problem}\nInstall a build for compute capability {capability[0]}.{capability[1]}."
+    return f"Install a build for compute capability {capability[0]}.{capability[1]}."

@@ -1,51 +1,68 @@
 """TFLite in this process, from `ai-edge-litert` or from the older `tflite-runtime`."""
 
-from importlib import import_module, metadata
+from dataclasses import dataclass
+from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import Annotated, Any, Literal
 
-import numpy as np
-
-from device_agents import host
-from device_agents.runtimes.base import LocalRuntime, Task, example_input
+from device_agents.options import Option
+from device_agents.runtimes.base import Runtime, can_cut_out_kernels
+from device_agents.runtimes.in_process import InProcessRuntime, example_input
+from device_agents.runtimes.task import Task
 from device_agents.settings import Settings
 from device_agents.timing import Run, clocked
 from latency_tables.errors import InputError
 
-_PACKAGE = "ai_edge_litert" if find_spec("ai_edge_litert") else "tflite_runtime"
-_api = import_module(f"{_PACKAGE}.interpreter")
+Delegate = Literal["xnnpack", "gpu", "nnapi", "none"]
+
+_OP_RESOLVERS = {"xnnpack": "AUTO", "none": "BUILTIN_WITHOUT_DEFAULT_DELEGATES"}
 
 
-class Tflite(LocalRuntime):
-    accepts = frozenset({"delegate"})
+class Tflite(InProcessRuntime):
+    """Runs TFLite files on this machine's CPU, with XNNPACK or with the built-in kernels."""
+
+    name = "tflite"
+    extra = "tflite"
     model_format = "tflite"
+    times_kernels = True
+    flushes_denormals = True  # TFLite always does.
+
+    @dataclass(frozen=True)
+    class Options(Runtime.Options):
+        delegate: Annotated[Delegate, Option("xnnpack or none.")] = "xnnpack"
+
+    options: Options
 
     def __init__(self, settings: Settings) -> None:
+        from importlib import metadata
+
         super().__init__(settings)
-        host.keep_freed_memory()
-        self.version = f"{_PACKAGE.replace('_', '-')} {metadata.version(_PACKAGE)}"
-        self.backend = settings.delegate or "xnnpack"
-        if self.backend not in ("xnnpack", "none"):
+        self.backend = self.options.delegate
+        if self.backend not in _OP_RESOLVERS:
             raise InputError(f"--delegate {self.backend} runs on a phone: add --adb SERIAL")
-        if _PACKAGE == "tflite_runtime" and not np.__version__.startswith("1."):
-            raise InputError("tflite-runtime crashes under NumPy 2: pip install 'numpy<2'")
         self.refuse("fp16", "TFLite computes in fp16 only on a phone's GPU or NNAPI delegate")
+        package = "ai_edge_litert" if find_spec("ai_edge_litert") else "tflite_runtime"
+        self._library = import_module(f"{package}.interpreter")
+        if package == "tflite_runtime" and not metadata.version("numpy").startswith("1."):
+            raise InputError("tflite-runtime crashes under NumPy 2: pip install 'numpy<2'")
+        self.version = f"{package.replace('_', '-')} {metadata.version(package)}"
+        self.times_kernels = can_cut_out_kernels(self.model_format)
 
     def interpreter(self, task: Task) -> Any:
-        resolver = "AUTO" if self.backend == "xnnpack" else "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
-        interpreter = _api.Interpreter(
+        """Returns an interpreter that has loaded the task's model and allocated its tensors."""
+        interpreter = self._library.Interpreter(
             model_content=self.model(task),
             num_threads=self.settings.threads,
-            experimental_op_resolver_type=_api.OpResolverType[resolver],
+            experimental_op_resolver_type=self._library.OpResolverType[_OP_RESOLVERS[self.backend]],
         )
-        for source, shape in zip(
-            interpreter.get_input_details(), task.shapes.values(), strict=False
-        ):
-            interpreter.resize_tensor_input(source["index"], shape)
+        inputs = interpreter.get_input_details()
+        for model_input, shape in zip(inputs, task.shapes.values(), strict=False):
+            interpreter.resize_tensor_input(model_input["index"], shape)
         interpreter.allocate_tensors()
         return interpreter
 
     def probe(self, task: Task) -> None:
+        """Runs a small model, and refuses a build of TFLite that silently leaves XNNPACK out."""
         super().probe(task)
         # No public call says whether a delegate took anything.
         kernels = {op["op_name"] for op in self.interpreter(task)._get_ops_details()}
@@ -56,8 +73,9 @@ class Tflite(LocalRuntime):
             )
 
     def prepare(self, task: Task) -> Run:
+        """Loads a model, gives it inputs, and returns a callable that runs and times it once."""
         interpreter = self.interpreter(task)
-        for source in interpreter.get_input_details():
-            data = example_input(source["shape"], source["dtype"], source["name"])
-            interpreter.set_tensor(source["index"], data)
+        for model_input in interpreter.get_input_details():
+            values = example_input(model_input["shape"], model_input["dtype"], model_input["name"])
+            interpreter.set_tensor(model_input["index"], values)
         return clocked(interpreter.invoke)

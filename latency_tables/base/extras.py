@@ -1,23 +1,38 @@
-"""Says which extra to install, in the place of an ImportError."""
+"""Says which extra of latlab to install, in the place of an ImportError."""
 
 from importlib.util import find_spec
+from typing import NamedTuple
 
 from latency_tables.errors import InputError
 
-# extra: the module that shows it is there, and the packages that it brings
+
+class _Extra(NamedTuple):
+    module: str
+    """A module whose presence shows that the extra is installed."""
+    packages: str
+    """What to give to `pip install`."""
+
+
+# An extra that is one package and module of its own name, such as `ray`, needs no entry.
 _EXTRAS = {
-    "tflite": ("ai_edge_litert", "ai-edge-litert flatbuffers"),
-    "torch": ("torch", "torch nvidia-ml-py pillow"),
-    "ray": ("ray", "ray"),
-    "postgres": ("psycopg", "'psycopg[binary]'"),
+    "tflite": _Extra("ai_edge_litert", "ai-edge-litert flatbuffers"),
+    "torch": _Extra("torch", "torch nvidia-ml-py pillow"),
+    "postgres": _Extra("psycopg", "'psycopg[binary]'"),
 }
 
 
+def _look_up(extra: str) -> _Extra:
+    return _EXTRAS.get(extra, _Extra(module=extra, packages=extra))
+
+
 def missing(extra: str, who: str) -> InputError:
-    # By package, which works however latlab itself was installed.
-    return InputError(f"{who} needs latlab's {extra!r} extra: pip install {_EXTRAS[extra][1]}")
+    """Returns the error that says how to install an extra, which the feature `who` needs."""
+    # The advice names packages, which works however latlab itself was installed.
+    packages = _look_up(extra).packages
+    return InputError(f"{who} needs latlab's {extra!r} extra: pip install {packages}")
 
 
 def require(extra: str, who: str) -> None:
-    if find_spec(_EXTRAS[extra][0]) is None:
+    """Raises the error of `missing` unless the extra is installed. It imports nothing."""
+    if find_spec(_look_up(extra).module) is None:
         raise missing(extra, who)

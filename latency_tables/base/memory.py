@@ -7,7 +7,11 @@ from contextlib import contextmanager
 
 @contextmanager
 def memory_limit(more_bytes: int | None) -> Iterator[None]:
-    """On top of what it has now. Only Linux enforces one."""
+    """Lets this process take at most `more_bytes` beyond what it has now, or any amount if None.
+
+    An allocation past the limit fails, which Python raises as a MemoryError. A lower limit that
+    is already in force stays. Only Linux enforces such a limit, so elsewhere this does nothing.
+    """
     if more_bytes is None or sys.platform != "linux":
         yield
         return
@@ -15,11 +19,11 @@ def memory_limit(more_bytes: int | None) -> Iterator[None]:
 
     import psutil
 
-    before = resource.getrlimit(resource.RLIMIT_DATA)
-    wanted = psutil.Process().memory_info().data + more_bytes
-    if before[0] == resource.RLIM_INFINITY or wanted < before[0]:
-        resource.setrlimit(resource.RLIMIT_DATA, (wanted, before[1]))
+    soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_DATA)
+    ceiling = psutil.Process().memory_info().data + more_bytes
+    if soft_limit == resource.RLIM_INFINITY or ceiling < soft_limit:
+        resource.setrlimit(resource.RLIMIT_DATA, (ceiling, hard_limit))
     try:
         yield
     finally:
-        resource.setrlimit(resource.RLIMIT_DATA, before)
+        resource.setrlimit(resource.RLIMIT_DATA, (soft_limit, hard_limit))

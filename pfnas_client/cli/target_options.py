@@ -4,11 +4,14 @@ import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
-from latency_tables.errors import InputError
+from device_agents.options import OptionField, flag, option_fields
+from device_agents.runtimes import default_runtime, find_runtime, runtime_classes, runtime_names
+from device_agents.settings import Settings
+from latency_tables.errors import InputError, listing
 from latency_tables.protocol.target import Target
 from pfnas_client.cli.options import read_integers
 
@@ -18,65 +21,60 @@ GivenOptions = dict[str, Any]
 SELECTING = ("runtime", "threads", "batch", "precision", "cores")
 """With a server, these options choose among the targets that its agents have offered."""
 
-_SETTINGS: dict[str, tuple[type, str]] = {
-    "runtime": (str, "onnxruntime (the default), tflite, torch or command."),
-    "threads": (int, "1 by default."),
-    "batch": (int, "1 by default. A latency is for the whole batch."),
-    "precision": (str, "fp32 (the default), fp16 or int8."),
-    "cores": (str, "Pin to these cores, as in 2,3 or 4-7."),
-    "provider": (str, "onnxruntime's provider; for torch, cpu, cuda or cuda:N."),
-    "cuda_graph": (bool, "torch on CUDA: replay a captured graph."),
-    "tf32": (bool, "torch on CUDA: allow TF32 arithmetic."),
-    "delegate": (str, "TFLite: xnnpack (the default) or none; on a phone also gpu or nnapi."),
-    "adb": (str, "TFLite: the serial of the Android phone to measure on."),
-    "benchmark_model": (str, "With --adb: TFLite's benchmark program, built for the phone."),
-    "max_temperature": (float, "With --adb: wait while the battery is hotter (38 °C)."),
-    "command": (str, "For --runtime command: a program that times {model}."),
-    "model_format": (str, "For --runtime command: onnx (the default) or tflite."),
-    "pattern": (str, "For --runtime command: a regular expression for each time."),
-    "timeout": (float, "Seconds that one visit may take (120)."),
-}
-
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     """Adds the options of every runtime to a command.
 
     The command receives those that the user set in its parameter `settings`.
     """
+    added = _parameters()
 
     @functools.wraps(command)
     def wrapped(**arguments: Any) -> None:
-        values = {name: arguments.pop(name) for name in _SETTINGS}
+        values = {parameter.name: arguments.pop(parameter.name) for parameter in added}
         given = {name: value for name, value in values.items() if value is not None}
         if "cores" in given:
             given["cores"] = read_integers(given["cores"], "--cores")
         command(settings=given, **arguments)
 
     own = inspect.signature(command).parameters.values()
-    parameters = [parameter for parameter in own if parameter.name != "settings"]
-    parameters += [_parameter(name, kind, text) for name, (kind, text) in _SETTINGS.items()]
+    parameters = [parameter for parameter in own if parameter.name != "settings"] + added
     wrapped.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapped.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapped
 
 
-def _parameter(name: str, kind: type, text: str) -> inspect.Parameter:
+def _parameters() -> list[inspect.Parameter]:
+    """Returns a parameter for each common option, and for each option that any runtime declares."""
+    fields = option_fields(Settings)
+    helps = {name: [_help(field)] for name, field in fields.items()}
+    helps["runtime"].append(f"There are {listing(runtime_names())}.")
+    for runtime in runtime_classes():
+        for name, field in option_fields(runtime.Options).items():
+            fields.setdefault(name, field)
+            helps.setdefault(name, []).append(f"For {runtime.label()}: {_help(field)}")
+    return [_parameter(field, " ".join(helps[name])) for name, field in fields.items()]
+
+
+def _help(field: OptionField) -> str:
+    return f"{field.option.help} Default: {field.default}." if field.default else field.option.help
+
+
+def _parameter(field: OptionField, help_text: str) -> inspect.Parameter:
     """Returns the parameter from which typer makes an option. It is None unless it is given."""
-    annotation = Annotated[kind | None, typer.Option(flag(name), help=text)]  # type: ignore[valid-type]
+    # Anything but a switch or a number is read as text, and checked by whoever declared it.
+    types = (field.value_type, *get_args(field.value_type))
+    value_type = next((each for each in types if each in (bool, int, float)), str)
+    annotation: Any = Annotated[value_type | None, typer.Option(flag(field.name), help=help_text)]
     return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+        field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )
-
-
-def flag(name: str) -> str:
-    """Returns an option's name as it is typed, such as `--cuda-graph`."""
-    return "--" + name.replace("_", "-")
 
 
 def settings_for(
     models: list[Path], given: GivenOptions, remote: bool, timing_them: bool = True
 ) -> GivenOptions:
-    """Returns the given options, with a runtime for the models' format if they name none.
+    """Returns the given options, with a runtime that is set to run the models' format.
 
     With `remote`, the server chooses the runtime. `timing_them` is false where the models only
     show which kernels to measure, so that `--precision` still has a meaning.
@@ -87,11 +85,17 @@ def settings_for(
     formats = {format_of(read_start(model, 8)) for model in models}
     if len(formats) > 1:
         raise InputError("give either ONNX or TFLite models: each needs its own runtime")
-    if remote:
+    if remote or not formats:
         return given
-    if timing_them and given.get("precision", "fp32") != "fp32" and "delegate" not in given:
+    (model_format,) = formats
+    chosen = {"runtime": default_runtime(model_format)} | given
+    settings = Settings.of(**chosen)
+    runtime = find_runtime(settings)
+    if timing_them and settings.precision not in ("fp32", *runtime.casts_models_to):
         raise InputError("--precision is for archs: a model file has its own")
-    return ({"runtime": "tflite"} if formats == {"tflite"} else {}) | given
+    if "model_format" in option_fields(runtime.Options):
+        chosen.setdefault("model_format", model_format)
+    return chosen
 
 
 def settings_like(target: Target | None, given: GivenOptions, remote: bool) -> GivenOptions:

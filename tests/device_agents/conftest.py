@@ -10,6 +10,7 @@ from tests.support.phone import Phone
 
 @pytest.fixture
 def phone(tmp_path, monkeypatch):
+    """A stand-in phone, whose `adb` is on the PATH."""
     phone = Phone(tmp_path / "phone")
     monkeypatch.setenv("PATH", f"{phone.root / 'bin'}{os.pathsep}{os.environ['PATH']}")
     return phone
@@ -17,5 +18,6 @@ def phone(tmp_path, monkeypatch):
 
 @pytest.fixture
 def measurer():
+    """Makes measurers from flat options, and closes them after the test."""
     with ExitStack() as stack:
         yield lambda **settings: stack.enter_context(closing(Measurer(Settings.of(**settings))))

@@ -8,8 +8,9 @@ from device_agents.runtimes.benchmark_model import read_transcript
 from device_agents.runtimes.phone_state import read_state
 from latency_tables import get_space, load_table
 from latency_tables.errors import DeviceUnavailableError, MeasurementError
+from latency_tables.network.blocks import Recipe, make_network
 from latency_tables.protocol.messages import NetworkItem
-from tests.device_agents.test_runtimes import BLOCK
+from tests.device_agents.items import BLOCK
 from tests.support.processes import latlab
 
 
@@ -17,8 +18,16 @@ from tests.support.processes import latlab
     ("number", "expected"),
     [
         ("01", {"runs": 15, "mean_us": 66767.6, "median_us": None}),
-        ("02", {"profiled_ops": 31, "mean_us": 79760.9, "runs": None}),
-        ("03", {"runs": 50, "mean_us": 119375, "median_us": None, "delegated": {"gpu": True}}),
+        ("02", {"mean_us": 79760.9, "runs": None}),
+        (
+            "03",
+            {
+                "runs": 50,
+                "mean_us": 119375,
+                "median_us": None,
+                "delegations": {"gpu": (True, None)},
+            },
+        ),
         ("04", {"runs": 1000, "median_us": 51891, "mean_us": 63743.2, "max_us": 686105}),
         ("06", {"runs": 1000, "median_us": 1373, "mean_us": 1379.64}),
     ],
@@ -35,29 +44,52 @@ def test_the_published_failure_gives_no_timing(data):
         read_transcript((data / "benchmark_model/05_classic_recent_failure.txt").read_text())
 
 
-@pytest.mark.parametrize(
-    ("fault", "message", "log"),
-    [
+def test_doubtful_output_fails_the_item_with_the_raw_log(measurer, phone):
+    device = measurer(**phone.settings)
+    device.start()
+    for fault, message, log in [
         ("empty", "ends before its summary", "(empty)"),
         ("cut", "ends before its summary", "count=5"),
         ("failed", "exit status 1", "Benchmarking failed"),
         ("flag", "ignored a flag", "Unconsumed"),
         ("undelegated", "took no ops", "STARTING"),
+    ]:
+        phone.set(fault=fault)
+        outcome = device.measure(BLOCK)
+        assert outcome.visit is None and message in outcome.error and log in outcome.error
+
+
+def test_a_delegate_that_takes_only_some_ops_is_shown_with_the_visit(measurer, phone):
+    conditions = measurer(delegate="gpu", **phone.settings).measure(BLOCK).visit.conditions
+    assert (conditions["fully_delegated"], conditions["delegated_nodes"]) == (False, "2 of 3")
+
+
+def test_a_lone_kernel_that_the_delegate_declines_is_still_timed(measurer, phone):
+    convolution = Recipe.of("conv", {"out": 8, "kernel": 3, "act": "relu"}, (8, 8, 8))
+    network = make_network([convolution, Recipe.of("upsample", {}, (8, 8, 8))])
+    item = NetworkItem(id=1, network=network.describe(), by_kernel=True)
+    kernels = measurer(**phone.settings).measure(item).visit.kernels
+    assert [kernel.kernel for kernel in kernels] == ["CONV_2D", "RESIZE_NEAREST_NEIGHBOR"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"cores": [3, 4]}, "--cores 3, 4: the phone has 0, 1, 2, 3"),
+        ({"threads": 8}, "only 4 cores"),
+        ({"threads": 2, "cores": [3]}, "only 1 cores"),
     ],
 )
-def test_doubtful_output_fails_the_item_with_the_raw_log(measurer, phone, fault, message, log):
-    device = measurer(**phone.settings)
-    device.start()
-    phone.set(fault=fault)
-    outcome = device.measure(BLOCK)
-    assert outcome.visit is None and message in outcome.error and log in outcome.error
+def test_cores_that_the_phone_lacks_are_refused(measurer, phone, settings, message):
+    with pytest.raises(MeasurementError, match=message):
+        measurer(**settings, **phone.settings).start()
 
 
 def test_a_hung_run_is_ended_on_the_phone(measurer, phone):
-    device = measurer(timeout=5, **phone.settings)
+    device = measurer(timeout=4, **phone.settings)
     device.start()
     phone.set(fault="hang")
-    assert "no result" in device.measure(BLOCK).error
+    assert "benchmark_model gave no result" in device.measure(BLOCK).error
     folders = [
         p.info["cwd"]
         for p in psutil.process_iter(["cwd", "cmdline"])
@@ -100,6 +132,7 @@ def test_cached_temperatures_are_not_taken_for_current_ones():
     assert read_state(dump) == {"thermal_status": 1, "cpu_celsius": 41.5}
 
 
+@pytest.mark.slow
 def test_a_full_table_is_built_through_adb(phone, tmp_path):
     options = [part for k, v in phone.settings.items() for part in (f"--{k.replace('_', '-')}", v)]
     latlab("build", "fbnet-cifar100", "-o", tmp_path / "t.json", "--seconds", 15, *options)

@@ -1,6 +1,6 @@
 import pytest
 
-from device_agents.timing import Effort, time_runs
+from device_agents.timing import Effort, Timings, time_runs
 from latency_tables.errors import DeviceUnavailableError
 
 
@@ -34,16 +34,17 @@ class Core:
 
 
 def test_warm_up_and_disturbed_runs_are_left_out():
-    assert Core("cold", "quiet", "taken", "crowded", "quiet").time() == ([10, 10, 10], 3, False)
+    timings = Core("cold", "quiet", "taken", "crowded", "quiet").time()
+    assert timings == Timings([10, 10, 10], kept_runs=[1, 5, 6], discarded=3, crowded=False)
 
 
 def test_a_core_that_stays_crowded_gives_a_visit_that_says_so():
-    samples, _, crowded = Core(then="crowded").time()
+    samples, _, _, crowded = Core(then="crowded").time()
     assert crowded and set(samples) == {13}
 
 
 def test_a_core_that_is_never_free_gives_no_wall_time():
     with pytest.raises(DeviceUnavailableError, match="busy"):
         Core(then="taken").time()
-    samples, _, crowded = Core(then="taken").time(own=True)
+    samples, _, _, crowded = Core(then="taken").time(own=True)
     assert crowded and samples == pytest.approx([10] * len(samples))

@@ -1,7 +1,8 @@
 """A stand-in for `adb` and the phone behind it, which is a scratch folder.
 
-It fails the way adb does: a lost phone can cut the output and still exit with 0. Its
-`benchmark_model` really runs the pushed file. Files in the folder steer both.
+It fails the way adb does: a lost phone can cut the output and still exit with 0, and `taskset`
+ignores cores that are not there. Its `benchmark_model` really runs the pushed file.
+Files in the folder steer both.
 """
 
 import sys
@@ -13,7 +14,7 @@ _ADB = r"""#!/bin/sh
 [ "$2" = "@SERIAL@" ] || { echo "adb: device '$2' not found" >&2; exit 1; }
 state=$(cat "@ROOT@/state")
 [ "$state" = device ] || { echo "error: device $state" >&2; exit 1; }
-here() { printf '%s' "$1" | sed 's#/data/local/tmp#@ROOT@/tmp#g'; }
+here() { printf '%s' "$1" | sed 's#/data/local/tmp#@ROOT@/tmp#g; s#/sys/devices/system/cpu#@ROOT@/cpu#g'; }
 case "$3" in
 get-state) echo device ;;
 push) wc -c < "$4" >> "@ROOT@/pushed"; cp "$4" "$(here "$5")" ;;
@@ -55,8 +56,12 @@ from ai_edge_litert.interpreter import Interpreter
 
 interpreter = Interpreter(model_path=flags["graph"], num_threads=int(flags["num_threads"]))
 interpreter.allocate_tensors()
-if flags.get("use_xnnpack") == "true" and fault != "undelegated":
+ops = [op["op_name"] for op in interpreter._get_ops_details()]
+if flags.get("use_xnnpack") == "true" and "DELEGATE" in ops and fault != "undelegated":
     print("VERBOSE: Replacing 3 out of 3 node(s) with delegate (TfLiteXNNPackDelegate) node, yielding 1 partitions.")
+if flags.get("use_gpu") == "true":  # This GPU lacks one of the ops.
+    print("VERBOSE: Replacing 2 out of 3 node(s) with delegate (TfLiteGpuDelegateV2) node, yielding 2 partitions.")
+    print("INFO: Explicitly applied GPU delegate, and the model graph will be partially executed by the delegate w/ 1 delegate kernels.")
 for runs in (flags["warmup_runs"], flags["num_runs"]):
     print(f"INFO: Running benchmark for at least {runs} iterations and at least 0 seconds")
     times = []
@@ -75,15 +80,18 @@ if fault == "failed":
 
 
 class Phone:
+    """A phone with four cores. Put its `bin` folder on the PATH, and use its `settings`."""
+
     def __init__(self, root: Path):
         self.root = root
-        for folder in ("bin", "system", "tmp"):
+        for folder in ("bin", "cpu", "system", "tmp"):
             (root / folder).mkdir(parents=True)
         self._script("bin/adb", _ADB)
         for name, body in _SYSTEM.items():
             self._script(f"system/{name}", f"#!/bin/sh\n{body}\n")
         self.benchmark_model = self._script("benchmark_model", _BENCHMARK_MODEL)
         self.set(state="device", temperature="300")
+        (root / "cpu/present").write_text("0-3\n")
 
     def _script(self, name, text):
         for mark, value in (
@@ -97,10 +105,12 @@ class Phone:
         return self.root / name
 
     def set(self, **files):
+        """Steers the phone: `state`, `temperature` in tenths of a degree, `fault` or `unplug`."""
         for name, text in files.items():
             (self.root / name).write_text(text)
 
     def get(self, name):
+        """Returns what the phone has noted: the `flags`, the core `mask`, or the sizes `pushed`."""
         return (self.root / name).read_text().strip()
 
     @property

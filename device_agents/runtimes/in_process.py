@@ -1,0 +1,126 @@
+"""The base of runtimes that are libraries in this process. Such a one only prepares a callable."""
+
+import re
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import cache, cached_property
+from math import prod
+from time import process_time
+from typing import TYPE_CHECKING, Any
+
+from device_agents import host
+from device_agents.contention import best_contention
+from device_agents.core_watch import CoreWatch
+from device_agents.runtimes.base import Runtime
+from device_agents.runtimes.task import Task
+from device_agents.settings import Settings
+from device_agents.timing import Clock, Effort, Run, Timings, time_runs
+from latency_tables.protocol.target import Scalar
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike, NDArray
+
+    from latency_tables.protocol.messages import KernelTime, Visit
+
+_NOISE_LENGTH = 65_521  # It is a prime, so that an input's rows differ although the noise repeats.
+_BYTE_NOISE_SCALE = 16
+
+
+class InProcessRuntime(Runtime):
+    """Pins the process, and puts what `prepare` returns through the timing loop.
+
+    A subclass's constructor sets `on_cpu` to False if the work is done elsewhere, as on a GPU.
+    """
+
+    on_cpu = True
+    effort = Effort()
+    flushes_denormals: bool | None = None
+    """Whether tiny numbers count as zero, where it is known. They can be far slower otherwise."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.cores = host.claim_cores(settings.cores, settings.threads)
+        self.hardware = host.processor()
+        # Otherwise page faults, which depend on what was freed before, move a net by a tenth.
+        host.keep_freed_memory()
+
+    @cached_property
+    def _cpu_clock(self) -> Clock | None:
+        """The process's CPU clock, if one thread does all the work and the clock can time a run."""
+        is_usable = self.on_cpu and self.settings.threads == 1 and host.has_fine_ticks(process_time)
+        return process_time if is_usable else None
+
+    @cached_property
+    def _watch(self) -> CoreWatch:
+        threads = self.settings.threads
+        contention = best_contention(threads, has_cpu_clock=self._cpu_clock is not None)
+        return CoreWatch(contention, may_move=threads == 1, hindrance=self.hindrance)
+
+    @abstractmethod
+    def prepare(self, task: Task) -> Run:
+        """Loads a model, gives it inputs, and returns a callable that runs and times it once."""
+
+    def hindrance(self) -> str | None:
+        """Returns why the latest run cannot be trusted, if the hardware knows of a reason."""
+        return None
+
+    def conditions(self) -> dict[str, Scalar]:
+        """Returns the facts that are stored with a visit, but that make no different target."""
+        conditions: dict[str, Scalar] = dict(host.conditions())
+        if self.flushes_denormals is not None:
+            conditions["denormals_flushed"] = self.flushes_denormals
+        return conditions
+
+    def probe(self, task: Task) -> None:
+        """Runs a small model once, without waiting for a quiet core."""
+        self.prepare(task)()
+
+    def visit(self, task: Task) -> "Visit":
+        """Loads a model, warms it up and times it."""
+        return self.visit_of(self.time(self.prepare(task)))
+
+    def time(self, run: Run) -> Timings:
+        """Puts a run through the timing loop."""
+        with self._watch.visit():
+            return time_runs(run, self.effort, self._watch, self._cpu_clock)
+
+    def visit_of(
+        self,
+        timings: Timings,
+        kernels: "list[KernelTime] | None" = None,
+        kernels_crowded: bool = False,
+    ) -> "Visit":
+        """Returns the visit for the latest timings, with a profile's kernels if there are any."""
+        from latency_tables.protocol.messages import Visit
+
+        watched = {"discarded": timings.discarded, "pulse_us": self._watch.pulse_us}
+        return Visit(
+            samples_ms=timings.samples_ms,
+            crowded=timings.crowded or kernels_crowded,
+            conditions=self.conditions() | watched,
+            kernels=kernels,
+        )
+
+
+def example_input(shape: Sequence[int], dtype: "DTypeLike", name: str = "") -> "NDArray[Any]":
+    """Returns made-up values for one input of a model, which are the same every time."""
+    import numpy as np
+
+    element = np.dtype(dtype)
+    if element.kind == "f":
+        values = _noise()
+    elif element.kind in "iu" and element.itemsize == 1:
+        values = (_noise() * _BYTE_NOISE_SCALE).astype(np.int8)
+    else:
+        # Wider integers are ids, lengths or masks. One is a valid value for all of those, except
+        # for the token types of a model that has a single type.
+        is_token_type = re.search("(?i)type|segment", name)
+        return np.full(shape, 0 if is_token_type else 1, element)
+    return np.resize(values[: prod(shape)].astype(element, copy=False), shape)
+
+
+@cache
+def _noise() -> "NDArray[Any]":
+    import numpy as np
+
+    return np.random.default_rng(0).standard_normal(_NOISE_LENGTH).astype(np.float32)

@@ -1,0 +1,54 @@
+"""Reads the file that onnxruntime's profiler writes."""
+
+import json
+from math import prod
+from pathlib import Path
+from typing import NamedTuple
+
+_KERNEL_SUFFIX = "_kernel_time"
+_MOST_ELEMENTS_IN_A_SHAPE = 16  # The pads of a tensor with eight axes are this many.
+
+
+class KernelEvent(NamedTuple):
+    """One call of one kernel."""
+
+    name: str
+    op_type: str
+    provider: str
+    input_shapes: list[list[int]]
+    output_shapes: list[list[int]]
+    ms: float
+
+    @property
+    def works_on_shapes(self) -> bool:
+        """Whether it only reads a tensor's shape, or computes with tensors as small as shapes."""
+        sizes = map(prod, self.input_shapes + self.output_shapes)
+        return (
+            self.op_type in ("Shape", "Size") or max(sizes, default=0) <= _MOST_ELEMENTS_IN_A_SHAPE
+        )
+
+
+def read_profile(path: Path) -> list[list[KernelEvent]]:
+    """Returns the kernels that each complete run called, warm-up runs included."""
+    runs, unfinished = [], []
+    for event in json.loads(path.read_bytes()):
+        if event["name"].endswith(_KERNEL_SUFFIX):
+            about = event["args"]
+            kernel = KernelEvent(
+                name=event["name"].removesuffix(_KERNEL_SUFFIX),
+                op_type=about["op_name"],
+                provider=about["provider"],
+                input_shapes=_shapes(about["input_type_shape"]),
+                output_shapes=_shapes(about["output_type_shape"]),
+                ms=event["dur"] / 1000,
+            )
+            unfinished.append(kernel)
+        elif event["name"] == "model_run":  # This is written as a run ends.
+            runs.append(unfinished)
+            unfinished = []
+    return runs
+
+
+def _shapes(tensors: list[dict[str, list[int]]]) -> list[list[int]]:
+    """Returns the shapes of tensors that are each given as `{"float": [1, 3, 224, 224]}`."""
+    return [shape for tensor in tensors for shape in tensor.values()]
