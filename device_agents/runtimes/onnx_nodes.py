@@ -56,6 +56,10 @@ class NodeOwners:
         self.claimed[kernel].append(node)
         return True
 
+    def owner(self, node: NodeProto) -> int:
+        """Returns the kernel that has claimed a node."""
+        return self._owner[node.name]
+
     def finish(self, kernel_count: int, hosts: Mapping[int, int]) -> list[list[str]]:
         """Places the nodes that no kernel claimed, and returns the names of each kernel's nodes.
 

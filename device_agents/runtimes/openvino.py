@@ -186,8 +186,14 @@ class _Kernel(NamedTuple):
     sources: list[int]
     """The numbers of the kernels whose outputs it reads."""
     shape: list[int]
-    is_blocked: bool
+    reads_blocked: bool
+    writes_blocked: bool
     """Whether its output is in any layout but the plain one, such as with the channels last."""
+
+    @property
+    def is_conversion(self) -> bool:
+        """Whether it only moves a tensor into or out of the plain layout."""
+        return self.kind == "Reorder" and self.reads_blocked != self.writes_blocked
 
 
 def _kernels_of(compiled: Any) -> list[_Kernel]:
@@ -205,13 +211,15 @@ def _kernels_of(compiled: Any) -> list[_Kernel]:
             varying.add(name)
             shape = op.get_output_partial_shape(0)
             layout = about["outputLayouts"].astype(str).partition(",")[0]
+            source_kernels = [numbers[source] for source in sources if source in numbers]
             kernel = _Kernel(
                 name=name,
                 kind=kind,
                 fused_ops=[name, *about["originalLayersNames"].astype(str).split(",")],
-                sources=[numbers[source] for source in sources if source in numbers],
+                sources=source_kernels,
                 shape=list(shape.to_shape()) if shape.is_static else [],
-                is_blocked=not _PLAIN_LAYOUT.startswith(layout) and layout != "undef",
+                reads_blocked=any(kernels[first].writes_blocked for first in source_kernels[:1]),
+                writes_blocked=not _PLAIN_LAYOUT.startswith(layout) and layout != "undef",
             )
             numbers[name] = len(kernels)
             kernels.append(kernel)
@@ -222,53 +230,54 @@ def _kernel_times(
     named: "NamedModel", model: Any, compiled: Any, mean_ms: dict[str, float]
 ) -> "list[KernelTime]":
     """Returns each kernel's time and the user's nodes that it runs. A conversion has none."""
-    from device_agents.runtimes.onnx_nodes import NodeOwners
     from latency_tables.kernels.fusion import TO_BLOCKED, TO_PLAIN
     from latency_tables.protocol.messages import KernelTime
 
-    kernels, result_of = _kernels_of(compiled), _result_tensors(model)
-    reads_blocked = [
-        any(kernels[each].is_blocked for each in kernel.sources[:1]) for kernel in kernels
-    ]
-    conversions = {
-        number: TO_BLOCKED if kernel.is_blocked else TO_PLAIN
-        for number, kernel in enumerate(kernels)
-        if kernel.kind == "Reorder" and kernel.is_blocked != reads_blocked[number]
-    }
-    owners = NodeOwners([node for node in named.nodes if node.name in named.running])
-    hosts: dict[int, int] = {}
-    for number, kernel in enumerate(kernels):
-        hosts |= {source: number for source in kernel.sources if source not in conversions}
-        if kernel.kind != "Reorder":
-            for op_name in kernel.fused_ops:
-                for tensor in result_of.get(op_name, ()):
-                    owners.claim(owners.producer.get(tensor), number)
-    nodes_by_kernel = owners.finish(len(kernels), hosts)
-    return [
-        KernelTime(
-            kernel=conversions.get(number, kernel.kind),
-            nodes=nodes_by_kernel[number],
+    kernels, times = _kernels_of(compiled), []
+    for kernel, nodes in zip(kernels, _nodes_by_kernel(named, model, kernels), strict=True):
+        conversion = TO_BLOCKED if kernel.writes_blocked else TO_PLAIN
+        time = KernelTime(
+            kernel=conversion if kernel.is_conversion else kernel.kind,
+            nodes=[] if kernel.is_conversion else nodes,
             shape=kernel.shape,
             ms=mean_ms[kernel.name],
-            reads_blocked=reads_blocked[number],
-            writes_blocked=kernel.is_blocked,
+            reads_blocked=kernel.reads_blocked,
+            writes_blocked=kernel.writes_blocked,
         )
-        for number, kernel in enumerate(kernels)
-    ]
+        times.append(time)
+    return times
 
 
-def _result_tensors(model: Any) -> dict[str, set[str]]:
+def _nodes_by_kernel(named: "NamedModel", model: Any, kernels: list[_Kernel]) -> list[list[str]]:
+    """Returns the names of the user's nodes that each kernel runs, or is one part of."""
+    from device_agents.runtimes.onnx_nodes import NodeOwners
+
+    owners = NodeOwners([node for node in named.nodes if node.name in named.running])
+    result_tensors = _result_tensors(model)
+    # A kernel that names no node belongs with one that it feeds.
+    hosts = {source: number for number, kernel in enumerate(kernels) for source in kernel.sources}
+    for number, kernel in enumerate(kernels):
+        if kernel.kind == "Reorder":
+            continue
+        tensors = [tensor for op in kernel.fused_ops for tensor in result_tensors.get(op, ())]
+        for node in (owners.producer[tensor] for tensor in tensors if tensor in owners.producer):
+            owners.claim(node, number)
+            hosts[number] = owners.owner(node)  # An earlier kernel may run the node's first part.
+    return owners.finish(len(kernels), hosts)
+
+
+def _result_tensors(model: Any) -> dict[str, list[str]]:
     """Returns, by the name of each op that was read, the ONNX tensors that it helps to compute.
 
     One ONNX node can become several ops, of which only the last has a named output.
     """
-    results: dict[str, set[str]] = {}
+    results: dict[str, list[str]] = {}
     for op in reversed(model.get_ordered_ops()):
         if op.get_type_name() in ("Constant", "Result"):
             continue
-        own = {tensor for output in op.outputs() for tensor in output.names}
+        own = sorted(tensor for output in op.outputs() for tensor in output.names)
         name = op.get_friendly_name()
-        results[name] = own or results.get(name, set())
+        results[name] = own or results.get(name, [])
         for value in op.input_values():
             results.setdefault(value.get_node().get_friendly_name(), results[name])
     return results
