@@ -16,8 +16,8 @@ from latency_tables import get_space
 from latency_tables.exchange.records import read_records
 from latency_tables.fitting.from_measurements import fit_table
 from latency_tables.fitting.judging import mean_error
-from latency_tables.fitting.model import Visits, fit_rows
-from latency_tables.fitting.traits import Traits
+from latency_tables.fitting.regression import Observations, fit_rows
+from latency_tables.fitting.row_features import RowFeatures
 from latency_tables.spaces.layout import lay_out
 
 TRAIN = 4000
@@ -26,14 +26,14 @@ TRAIN = 4000
 def grid(name: str, file: str, draws: int) -> list[dict]:
     records = read_records(data_folder() / "help" / file, get_space(name))
     space = get_space(name).at(set(records.nets[:, -1].tolist()))
-    traits = Traits(lay_out(space))
+    traits = RowFeatures(lay_out(space))
     usage, test = traits.usage(records.nets), records.nets[TRAIN:]
     terms = usage @ traits.terms[:, :6]
     terms /= terms.mean(axis=0)
     rows = []
     for column in [c for c in records.columns if c not in ("idx", "r", *space.choices.fields)]:
         ms = records.milliseconds(column)
-        visits = Visits(usage, ms, np.ones(len(ms)), np.zeros(len(ms), np.intp))
+        visits = Observations(usage, ms, np.ones(len(ms)), np.zeros(len(ms), np.intp))
 
         def judged(predicted: np.ndarray, truth: np.ndarray = ms[TRAIN:]) -> tuple[float, float]:
             return stats.spearmanr(predicted, truth)[0], mean_error(predicted, truth)

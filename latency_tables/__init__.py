@@ -9,13 +9,15 @@ if TYPE_CHECKING:
     from latency_tables.models.loading import read_model
     from latency_tables.spaces.loading import get_space
     from latency_tables.spaces.space import Arch, Space
-    from latency_tables.tables.block_table import Prediction, Table
+    from latency_tables.tables.block_table import Table
     from latency_tables.tables.file import load_table, save_table
+    from latency_tables.tables.interface import LatencyTable, Prediction
     from latency_tables.tables.kernel_table import KernelTable
 
 __all__ = [
     "Arch",
     "KernelTable",
+    "LatencyTable",
     "LatlabError",
     "Prediction",
     "Space",
@@ -31,7 +33,8 @@ _MODULE_OF = {
     "Arch": "spaces.space",
     "KernelTable": "tables.kernel_table",
     "LatlabError": "errors",
-    "Prediction": "tables.block_table",
+    "LatencyTable": "tables.interface",
+    "Prediction": "tables.interface",
     "Space": "spaces.space",
     "Table": "tables.block_table",
     "cost_matrix": "exchange.cost_matrix",

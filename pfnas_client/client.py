@@ -28,7 +28,8 @@ from latency_tables.spaces.builtin_spaces import is_space
 from latency_tables.spaces.loading import SpaceLike, get_space, is_space_file
 from latency_tables.spaces.space import Arch, ArchLike, Space
 from latency_tables.tables.block_table import Table
-from latency_tables.tables.file import AnyTable, load_table, parse_table, table_bytes
+from latency_tables.tables.file import load_table, parse_table, table_bytes
+from latency_tables.tables.interface import LatencyTable
 
 Json = dict[str, Any]
 Target = str | Mapping[str, Any] | None  # an id, or settings such as {"threads": 4}
@@ -69,12 +70,12 @@ class Client:
         """A built-in space, or the latest of that name that someone has sent the server."""
         return Space(self._call("GET", f"/spaces/{quote(name, safe='')}").json())
 
-    def table(self, table_id: str) -> AnyTable:
+    def table(self, table_id: str) -> LatencyTable:
         return parse_table(self._call("GET", f"/tables/{quote(table_id, safe='')}").content)
 
     def cost(
         self, device: str | None = None, space: SpaceLike | None = None, target: Target = None
-    ) -> AnyTable:
+    ) -> LatencyTable:
         """c(α): the newest validated table, fetched once. Call it with an arch."""
         wanted = json.dumps(dict(target)) if isinstance(target, Mapping) else target
         is_name = space is None or (isinstance(space, str) and not is_space_file(space))
@@ -109,7 +110,9 @@ class Client:
     def delete_model(self, model_id: str) -> None:
         self._call("DELETE", f"/models/{quote(model_id, safe='')}")
 
-    def upload(self, table: "AnyTable | str | os.PathLike[str]", device: str | None = None) -> Json:
+    def upload(
+        self, table: "LatencyTable | str | os.PathLike[str]", device: str | None = None
+    ) -> Json:
         table = load_table(table) if isinstance(table, str | os.PathLike) else table
         return dict(self._call("PUT", "/tables", table_bytes(table), device=device).json())
 
@@ -199,7 +202,7 @@ class Client:
         seconds: float | None = None,
         progress: Progress | None = None,
         **more: Any,
-    ) -> AnyTable:
+    ) -> LatencyTable:
         """If interrupted, the job stays on the server, and the same call joins it again.
 
         With `fresh`, nothing is borrowed from earlier builds. The space "ops" is a kernel table,
@@ -221,7 +224,7 @@ class Client:
         seconds: float | None = None,
         cover: Iterable[ModelSource] = (),
         shapes: Shapes | None = None,
-        extends: "AnyTable | None" = None,
+        extends: "LatencyTable | None" = None,
         fresh: bool = False,
     ) -> Json:
         if seconds is not None and not 0 < seconds < np.inf:

@@ -6,10 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import sqlalchemy as sa
+from pydantic import BaseModel
 from scipy import special
 
 from latency_tables.base.identifiers import digest
+from latency_tables.building.visit_log import VisitRecord
+from latency_tables.building.work import ArchSubject, ModelSubject, Role, Subject, Work
 from latency_tables.errors import InputError, excerpt
+from latency_tables.protocol.messages import Upload
 from latency_tables.spaces.space import Space
 from profiler_server import queue
 from profiler_server.storage.database import upsert
@@ -43,19 +47,25 @@ class Asked(NamedTuple):
     entries: list[Entry]  # each has a `network`, which tells equal ones, or an `error`
     space: str = MODEL
     space_id: str | None = None
-    recipe: dict[str, Any] | None = None  # of a model
+    subject: Subject = ArchSubject()
 
 
-def of_model(upload: dict[str, Any], shapes: dict[str, list[int]]) -> Asked:
-    entry = {"model": upload["id"], "shapes": shapes, "network": digest([upload["id"], shapes])}
-    return Asked([entry], recipe={"model": upload})
+class BenchmarkOrder(BaseModel):
+    entries: list[Entry]
+    labels: dict[str, str]
+    known: dict[str, Entry]
+
+
+def of_model(upload: Upload, shapes: dict[str, list[int]]) -> Asked:
+    entry = {"model": upload.id, "shapes": shapes, "network": digest([upload.id, shapes])}
+    return Asked([entry], subject=ModelSubject(upload=upload))
 
 
 def submit(
     db: sa.Connection, target_id: str, asked: Asked, visits: int, fresh: bool, per_op: bool,
     now: float,
 ) -> str:  # fmt: skip
-    key = None if fresh else digest([target_id, asked, visits, per_op])
+    key = None if fresh else digest([target_id, asked[:3], visits, per_op])
     if key and (running := queue.open_with_key(db, key)):
         return running
     labels: dict[str, str] = {
@@ -67,15 +77,17 @@ def submit(
         raise InputError(f"archs times visits may be at most {MAX_VISITS_IN_A_JOB:,} in one job")
     if per_op and len(wanted) > MAX_PROFILED:
         raise InputError(f"per_op takes at most {MAX_PROFILED} archs in one job")
+    roles: list[Role] = ["bench"] * visits
+    roles += ["profile"] * (min(visits, _PROFILES) * per_op)
     # Shuffled passes, so that a disturbance cannot hit every visit of one net.
     work = [
-        queue.NewItem(role, label, asked.recipe)
-        for role in ["bench"] * visits + ["profile"] * (min(visits, _PROFILES) * per_op)
+        Work(role, label, asked.subject)
+        for role in roles
         for label in random.sample(wanted, len(wanted))
     ]
-    request = {"entries": asked.entries, "labels": labels, "known": known}
-    job = {"kind": "benchmark", "target_id": target_id, "request_key": key, "request": request}
-    job_id = queue.submit(db, work, now, space=asked.space, space_id=asked.space_id, **job)
+    order = BenchmarkOrder(entries=asked.entries, labels=labels, known=known)
+    job = queue.NewJob("benchmark", target_id, order, key, asked.space, asked.space_id)
+    job_id = queue.submit(db, job, work, now)
     if not work:
         queue.finish(db, job_id, "done", result=conclude(db, job_id))
     return job_id
@@ -84,13 +96,13 @@ def submit(
 def conclude(db: sa.Connection, job_id: str) -> list[Entry]:
     job = queue.find(db, job_id, jobs.c.request)
     visits, profiles, unprofiled = defaultdict(list), defaultdict(list), {}
-    for outcome in queue.outcomes(db, job_id):
+    for outcome in queue.visit_records(db, job_id, with_kernels=True):
         if outcome.role == "bench":
             visits[outcome.label].append(outcome)
         elif outcome.error:
             unprofiled[outcome.label] = {"error": f"its kernels were not timed: {outcome.error}"}
-    for label, kernels in queue.profiles(db, job_id):
-        profiles[label].append(kernels)
+        else:
+            profiles[outcome.label].append([each.model_dump() for each in outcome.kernels])
     labels, known = job.request["labels"], job.request["known"]
     new = {network: _figures(visits[label]) for network, label in labels.items() if label in visits}
     common = {"target_id": job.target_id, "space": job.space}
@@ -104,7 +116,7 @@ def conclude(db: sa.Connection, job_id: str) -> list[Entry]:
     results = []
     for entry in job.request["entries"]:
         network = entry.pop("network", None)
-        found, label = new.get(network) or known.get(network) or {}, labels.get(network)
+        found, label = new.get(network) or known.get(network) or {}, labels.get(network, "")
         results.append(entry | blank | {"source": "measured", "cached": network in known} | found)
         if profiles[label] and found.get("latency_ms"):
             results[-1]["kernels"] = _breakdown(profiles[label], found["latency_ms"])
@@ -135,15 +147,15 @@ def _cached(
     return {row[0]: dict(zip(_FIGURES, row[1:], strict=True)) for row in db.execute(query)}
 
 
-def _figures(visits: list[sa.Row[Any]]) -> Entry:
+def _figures(visits: list[VisitRecord]) -> Entry:
     for failed in (visit for visit in visits if visit.error is not None):
         return {"error": failed.error}
     quiet = [visit for visit in visits if not visit.crowded]
-    ms = np.array([visit.latency_ms for visit in (quiet if len(quiet) > 1 else visits)])
+    ms = np.array([visit.ms for visit in (quiet if len(quiet) > 1 else visits)], dtype=float)
     latency, low, high = float(np.median(ms)), None, None
     if len(ms) > 1:
         spread = _MEDIAN_SPREAD * np.log(ms).std(ddof=1) / np.sqrt(len(ms))
         factor = float(np.exp(min(special.stdtrit(len(ms) - 1, 0.975) * spread, 10)))
         low, high = latency / factor, latency * factor
-    at = max(visit.measured_at for visit in visits)
+    at = max(visit.at_s for visit in visits)
     return dict(zip(_FIGURES, (latency, low, high, len(visits), at), strict=True))

@@ -2,20 +2,23 @@
 
 import json
 import tempfile
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import sqlalchemy as sa
 
 from latency_tables.base.identifiers import digest
+from latency_tables.base.typed_json import to_json
 from latency_tables.errors import ConflictError, InputError, NotFoundError, excerpt, listing
 from latency_tables.exchange.formats import formats_of
 from latency_tables.kernels import OPS
 from latency_tables.spaces.builtin_spaces import plain_name, space_names
 from latency_tables.spaces.space import Space
 from latency_tables.tables.block_table import Table
-from latency_tables.tables.file import AnyTable, parse_table, table_bytes
+from latency_tables.tables.file import parse_table, table_bytes
+from latency_tables.tables.interface import LatencyTable
 from profiler_server import confined, devices
 from profiler_server.spaces import latest_ids
 from profiler_server.storage.database import Database, upsert
@@ -26,22 +29,18 @@ Summary = dict[str, Any]
 _TABLES_IN_MEMORY = 16
 
 
-def store(db: sa.Connection, table: AnyTable, device: str | None, now: float) -> Summary:
+def store(db: sa.Connection, table: LatencyTable, device: str | None, now: float) -> Summary:
     """Under another `device` than the one it was measured on, it is stored as a copy."""
-    if device and device != table.summary()["device"]:
-        moved = {
-            "id": digest([table.id, device]),
-            "target": table.target and table.target | {"device": device},
-        }
-        table = parse_table(json.dumps(table.document | moved))
+    if device and device != table.summary().device:
+        target = table.target and replace(table.target, device=device)
+        table = table.with_heading(
+            replace(table.heading, id=digest([table.id, device]), target=target)
+        )
     content = table_bytes(table)
     stored = db.scalar(sa.select(tables.c.content).where(tables.c.id == table.id))
-    if stored is not None and json.loads(stored) != table.document:
+    if stored is not None and json.loads(table_bytes(parse_table(stored))) != json.loads(content):
         raise ConflictError(f"a different table already has the id {table.id}")
-    summary = table.summary() | {
-        "target_id": table.target
-        and digest({k: v for k, v in table.target.items() if k != "abilities"})
-    }
+    summary: Summary = to_json(table.summary()) | {"target_id": table.target and table.target.id}
     summary["formats"] = formats_of(table)
     summary["device"] = device or summary["device"]
     upsert(db, tables, [{"id": table.id, "stored_at": now, "summary": summary, "content": content}])
@@ -67,6 +66,10 @@ class Catalogue:
                 return summary
         latest = listing(summary["id"] for summary in self.summaries[:20])
         raise NotFoundError(f"unknown table {excerpt(table_id)}; the latest are {latest}")
+
+    def latest_kernel_table(self, target_id: str) -> str | None:
+        own = (s["id"] for s in self.summaries if (s["space"], s["target_id"]) == (OPS, target_id))
+        return next(own, None)
 
     def _choose(
         self, device: str | None, space: str | None, target: str | None, table_id: str | None
@@ -126,7 +129,7 @@ class Shelf:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self.parsed: dict[str, AnyTable] = {}
+        self.parsed: dict[str, LatencyTable] = {}
         self._derived = lru_cache(maxsize=_TABLES_IN_MEMORY)(self._derive)
 
     def content(self, table_id: str) -> bytes:
@@ -135,7 +138,7 @@ class Shelf:
                 db.scalars(sa.select(tables.c.content).where(tables.c.id == table_id)).one()
             )
 
-    def load(self, table_id: str) -> AnyTable:
+    def load(self, table_id: str) -> LatencyTable:
         table = self.parsed.get(table_id) or parse_table(self.content(table_id))
         self.parsed = dict([*self.parsed.items(), (table_id, table)][-_TABLES_IN_MEMORY:])
         return table
@@ -148,9 +151,7 @@ class Shelf:
         # Its blocks may hold ONNX that a user wrote.
         with tempfile.TemporaryDirectory(prefix="latlab-") as folder:
             (file := Path(folder) / "table.json").write_bytes(self.content(table_id))
-            return cast(
-                "Table", parse_table(json.dumps(confined.run("blocks", file, spec=space.spec)))
-            )
+            return parse_table(confined.run("blocks", file, spec=space.spec)).on()
 
 
 def read_target(text: str | None) -> devices.Wanted:

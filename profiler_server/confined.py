@@ -61,9 +61,9 @@ def _graph(file: Path, shapes: dict[str, list[int]], batch: int) -> Any:
 
 def _blocks(file: Path, spec: dict[str, Any]) -> Any:
     from latency_tables.spaces.space import Space
-    from latency_tables.tables.file import load_table
+    from latency_tables.tables.file import load_table, table_bytes
 
-    return load_table(file).on(Space(spec)).document
+    return table_bytes(load_table(file).on(Space(spec))).decode()
 
 
 def _main() -> None:

@@ -5,9 +5,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from latency_tables.base.typed_json import to_json
+from latency_tables.base.typed_json import from_json, to_json
 from latency_tables.errors import ConflictError, InputError, NotFoundError, excerpt, listing
-from latency_tables.protocol.messages import model_format
 from latency_tables.protocol.target import Target
 from latency_tables.spaces.space import Space
 from profiler_server import queue
@@ -122,9 +121,16 @@ def resolve(db: sa.Connection, device: str | None, wanted: Wanted, now: float) -
     return next(iter(fitting.values()))[0]
 
 
-def require_fit(space: Space, target: Mapping[str, Any]) -> None:
-    if "exports" in space.spec and (model_format(target), target["precision"]) != ("onnx", "fp32"):
+def target_of(known: Known) -> Target:
+    return from_json(Target, known.settings, "target")
+
+
+def require_fit(space: Space, target: Target) -> None:
+    if "exports" in space.spec and (target.abilities.model_format, target.precision) != (
+        "onnx",
+        "fp32",
+    ):
         raise InputError(
             f"{space.name} is made of torch modules, which are measured as fp32 ONNX; "
-            f"{target['device']} runs {target['runtime']} in {target['precision']}"
+            f"{target.device} runs {target.runtime} in {target.precision}"
         )

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from profiler_server import benchmarks, builds, queue, tokens
+from profiler_server import benchmarks, planning, queue, tokens
 from profiler_server.catalogue import Catalogue, Shelf
 from profiler_server.signals import Signals
 from profiler_server.spaces import Spaces
@@ -39,7 +39,7 @@ class Lab:
         self.reported_visits = 0
         self._stopping, self._to_plan = threading.Event(), threading.Event()
         self._refreshing = threading.Lock()
-        self._pool = builds.planning_pool(options.plan_in_own_process)
+        self._pool = planning.planning_pool(options.plan_in_own_process)
         self._threads: list[threading.Thread] = []
         self.refresh()
 
@@ -84,13 +84,13 @@ class Lab:
         self._to_plan.clear()
         try:
             while not self._stopping.is_set() and (
-                job := builds.plan_one(self.database, self.spaces, self.shelf, self._pool)
+                job := planning.plan_one(self.database, self._pool)
             ):
                 self.refresh()
                 self.changed(job.id, job.target_id)
         except BrokenExecutor:
             log.warning("the planning process died; starting another")
-            self._pool = builds.planning_pool(self.options.plan_in_own_process)
+            self._pool = planning.planning_pool(self.options.plan_in_own_process)
 
     def _sweep(self) -> None:
         self.refresh()

@@ -7,12 +7,15 @@ PostgreSQL cannot deadlock; SQLite has one writer at a time anyway.
 
 import secrets
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import sqlalchemy as sa
+from pydantic import BaseModel, TypeAdapter
 
+from latency_tables.building.visit_log import VisitRecord
+from latency_tables.building.work import Role, Subject, Work
 from latency_tables.errors import BusyError, NotFoundError, excerpt
-from latency_tables.protocol.messages import Outcome
+from latency_tables.protocol.messages import KernelTime, Outcome
 from profiler_server.storage.schema import items, jobs, measurements
 
 OPEN = ("queued", "running", "planning")
@@ -26,16 +29,29 @@ Conclude = Callable[[sa.Connection, str], Any]
 _BRIEF = [column for column in jobs.c if column.name not in ("request", "result")]
 
 
-class NewItem(NamedTuple):
-    role: str
-    label: str
-    recipe: Any = None
+_SUBJECTS: TypeAdapter[Subject] = TypeAdapter(Subject)
+_KERNELS = TypeAdapter(list[KernelTime])
+
+
+class NewJob(NamedTuple):
+    """A job that is about to be submitted."""
+
+    kind: Literal["benchmark", "table"]
+    target_id: str
+    request: BaseModel
+    """All that it takes to plan the job and to conclude it."""
+    request_key: str | None
+    """While the job is open, another request with this key joins it."""
+    space: str
+    space_id: str | None = None
 
 
 class Leased(NamedTuple):
+    """Some of one job's work, by the id of its item."""
+
     token: str
-    job: sa.Row[Any]  # its space, space_id and target_id
-    items: list[sa.Row[Any]]
+    job: Job
+    work: dict[int, Work]
 
 
 def find(db: sa.Connection, job_id: str, *more: sa.Column[Any], lock: bool = False) -> Job:
@@ -63,14 +79,15 @@ def backlog(db: sa.Connection, target_id: str | None = None) -> dict[str, tuple[
     return {row[0]: (row[1], row[2]) for row in db.execute(query.group_by(jobs.c.target_id))}
 
 
-def submit(db: sa.Connection, work: list[NewItem], now: float, **job: Any) -> str:
-    """A job with no items starts in planning."""
-    if backlog(db, job["target_id"]).get(job["target_id"], (0, 0))[1] + len(work) > MAX_OPEN_ITEMS:
+def submit(db: sa.Connection, job: NewJob, work: list[Work], now: float) -> str:
+    """Queues a job and returns its id. A job with no work starts in planning."""
+    if backlog(db, job.target_id).get(job.target_id, (0, 0))[1] + len(work) > MAX_OPEN_ITEMS:
         raise BusyError(f"this would put over {MAX_OPEN_ITEMS:,} visits in the device's queue")
     job_id = secrets.token_hex(8)
     counts = {"total_items": len(work), "open_items": len(work), "spent_s": 0.0}
     state = {"status": "queued", "turn": now} if work else {"status": "planning", "turn": None}
-    db.execute(sa.insert(jobs), {"id": job_id, "created_at": now} | counts | state | job)
+    columns = job._asdict() | {"request": job.request.model_dump()}
+    db.execute(sa.insert(jobs), {"id": job_id, "created_at": now} | counts | state | columns)
     _add(db, job_id, work)
     return job_id
 
@@ -93,11 +110,15 @@ def lease(
         .values(
             state="leased", token=token, expires_at=now + lease_s, attempts=items.c.attempts + 1
         )
-        .returning(items.c.id, items.c.role, items.c.label, items.c.recipe)
+        .returning(items.c.id, items.c.role, items.c.label, items.c.subject)
     )
     claimed = sorted(db.execute(claim), key=lambda item: item.id)
     _change(db, job.id, status="running", turn=_turn(job.id, now))
-    return Leased(token, job, claimed) if claimed else None
+    work = {
+        item.id: Work(item.role, item.label, _SUBJECTS.validate_python(item.subject))
+        for item in claimed
+    }
+    return Leased(token, job, work) if work else None
 
 
 def holder(db: sa.Connection, token: str) -> Job | None:
@@ -154,7 +175,7 @@ def claim_planning(db: sa.Connection, token: str, now: float, until: float) -> J
     if job_id is None:
         return None
     _change(db, job_id, planner_token=token, planner_expires_at=until)
-    return find(db, job_id, jobs.c.request)
+    return find(db, job_id)
 
 
 def unplanned(now: float) -> sa.Select[Any]:
@@ -169,7 +190,7 @@ def keep_planning(db: sa.Connection, job_id: str, token: str, until: float) -> b
 
 
 def start_round(
-    db: sa.Connection, job_id: str, work: list[NewItem], budget_s: float | None, now: float
+    db: sa.Connection, job_id: str, work: list[Work], budget_s: float | None, now: float
 ) -> None:
     _add(db, job_id, work)
     counts = {"total_items": jobs.c.total_items + len(work), "open_items": len(work)}
@@ -177,9 +198,9 @@ def start_round(
     _change(db, job_id, status="running", turn=now, budget_s=budget_s, **counts, **free)
 
 
-def plan_again(db: sa.Connection, job_id: str, request: dict[str, Any]) -> None:
+def plan_again(db: sa.Connection, job_id: str, request: BaseModel) -> None:
     """For a build that has made one table, and goes on from it."""
-    _change(db, job_id, request=request, planner_token=None, planner_expires_at=None)
+    _change(db, job_id, request=request.model_dump(), planner_token=None, planner_expires_at=None)
 
 
 def finish(db: sa.Connection, job_id: str, status: str, **values: Any) -> None:
@@ -192,20 +213,46 @@ def cancel(db: sa.Connection, job_id: str) -> None:
         finish(db, job_id, "cancelled")
 
 
-def outcomes(db: sa.Connection, job_id: str) -> list[sa.Row[Any]]:
-    """In the order of `Timing`'s fields."""
-    m = measurements.c
-    columns = items.c.role, items.c.label, m.latency_ms, m.measured_at, m.cost_s, m.crowded, m.error
-    query = sa.select(*columns).join_from(items, measurements).where(items.c.job_id == job_id)
-    return list(db.execute(query))
+def visit_records(db: sa.Connection, job_id: str, with_kernels: bool = False) -> list[VisitRecord]:
+    """Returns the outcome of each of a job's visits. Reading the profiles' kernels takes longer."""
+    visit = (
+        sa.case((items.c.role == "profile", measurements.c.visit)) if with_kernels else sa.null()
+    )
+    outcome = measurements.c["latency_ms", "measured_at", "cost_s", "crowded", "error"]
+    query = (
+        sa.select(items.c.role, items.c.label, *outcome, visit.label("visit"))
+        .join_from(items, measurements)
+        .where(items.c.job_id == job_id)
+        .order_by(measurements.c.measured_at)
+    )
+    return [
+        VisitRecord(
+            role=row.role,
+            label=row.label,
+            ms=row.latency_ms,
+            at_s=row.measured_at,
+            cost_s=row.cost_s,
+            crowded=row.crowded,
+            error=row.error,
+            kernels=_KERNELS.validate_python(row.visit["kernels"] or []) if row.visit else (),
+        )
+        for row in db.execute(query.execution_options(yield_per=64))
+    ]
 
 
-def profiles(db: sa.Connection, job_id: str) -> list[tuple[str, list[dict[str, Any]]]]:
-    """The label and the kernels of each visit that timed them, in the order they were made."""
-    m = measurements.c
-    query = sa.select(items.c.label, m.visit).join_from(items, measurements).order_by(m.measured_at)
-    query = query.where(items.c.job_id == job_id, items.c.role == "profile", m.error.is_(None))
-    return [(label, visit["kernels"] or []) for label, visit in db.execute(query)]
+def recent_visit_cost_s(db: sa.Connection, target_id: str, *roles: Role) -> float | None:
+    """Returns the mean cost of a target's latest visits in these roles, if it has made any."""
+    recent_jobs = sa.select(jobs.c.id).where(jobs.c.target_id == target_id)
+    recent_jobs = recent_jobs.order_by(jobs.c.created_at.desc()).limit(10)
+    costs = db.scalars(
+        sa.select(measurements.c.cost_s)
+        .join_from(items, measurements)
+        .where(items.c.job_id.in_(recent_jobs), items.c.role.in_(roles))
+        .where(measurements.c.error.is_(None))
+        .order_by(items.c.id.desc())
+        .limit(100)
+    ).all()
+    return sum(costs) / len(costs) if costs else None
 
 
 def _advance(
@@ -244,8 +291,10 @@ def _change(db: sa.Connection, job_id: str, **values: Any) -> None:
     db.execute(sa.update(jobs).where(jobs.c.id == job_id).values(values))
 
 
-def _add(db: sa.Connection, job_id: str, work: Iterable[NewItem]) -> None:
-    if rows := [{"job_id": job_id, "state": "queued", "attempts": 0} | w._asdict() for w in work]:
+def _add(db: sa.Connection, job_id: str, work: Iterable[Work]) -> None:
+    queued = {"job_id": job_id, "state": "queued", "attempts": 0}
+    rows = [queued | each._asdict() | {"subject": each.subject.model_dump()} for each in work]
+    if rows:
         db.execute(sa.insert(items), rows)
 
 

@@ -48,8 +48,11 @@ class Spaces:
                 upsert(db, spaces, [row])
         return space
 
-    def of_job(self, name: str, space_id: str | None) -> Space:
-        return self._stored(space_id) if space_id else builtin_space(name)
+    def of_job(self, name: str, space_id: str | None) -> Space | None:
+        """Returns a job's space. A job for a model or for a kernel table has none."""
+        if space_id:
+            return self._stored(space_id)
+        return builtin_space(name) if is_space(name) else None
 
     def own(self) -> list[Space]:
         with self._database.read() as db:

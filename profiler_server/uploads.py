@@ -13,7 +13,8 @@ import sqlalchemy as sa
 
 from latency_tables.errors import BusyError, InputError, NotFoundError, excerpt
 from latency_tables.models.graph import ModelGraph, Shapes, is_open, settle_shapes
-from latency_tables.protocol import messages
+from latency_tables.protocol.messages import Upload
+from latency_tables.protocol.target import Target
 from profiler_server import confined, queue
 from profiler_server.storage.database import Database, upsert
 from profiler_server.storage.schema import jobs, model_pieces, models
@@ -107,20 +108,17 @@ class Uploads:
             self.delete(model_id)
 
 
-def for_agent(
-    model: Stored, shapes: Shapes, target: dict[str, Any]
-) -> tuple[dict[str, Any], dict[str, list[int]]]:
+def for_agent(model: Stored, shapes: Shapes, target: Target) -> tuple[Upload, dict[str, list[int]]]:
     """A `messages.Upload`, once the target is known to run it, and the shape of every input."""
-    if (runs := messages.model_format(target)) != model.format:
+    if (runs := target.abilities.model_format) != model.format:
         raise InputError(
-            f"the model is {model.format}, and {target['device']} runs {target['runtime']}, "
+            f"the model is {model.format}, and {target.device} runs {target.runtime}, "
             f"which takes {f'{runs} files' if runs else 'archs only'}"
         )
-    declared, batch = dict(model.inputs), target["batch"]
+    declared, batch = dict(model.inputs), target.batch
     settled = {name: list(dims) for name, dims in settle_shapes(declared, shapes, batch).items()}
     if batch != 1 and all(dims[:1] != [batch] for dims in settled.values()):
         raise InputError(f"the target is of batch {batch}, and no input of the model is: {settled}")
-    return {
-        "id": model.id,
-        "shapes": settled if any(map(is_open, declared.values())) else {},
-    }, settled
+    return Upload(
+        id=model.id, shapes=settled if any(map(is_open, declared.values())) else {}
+    ), settled

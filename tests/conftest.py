@@ -1,6 +1,9 @@
 import os
 from pathlib import Path
 
+# Tests run side by side, where threads that spin while they wait would only get in the way.
+os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1", ORT_DISABLE_TELEMETRY="1")
+
 import numpy as np
 import pytest
 from hypothesis import settings

@@ -26,6 +26,7 @@ from profiler_server.lab import Options
 from profiler_server.serving import running
 from tests.support import kernels, models, simulated
 from tests.support.processes import started, until
+from tests.support.tables import document_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -94,7 +95,7 @@ def server(folder, table):
         closing(kernels.Measurer("i5")) as measurer,
         simulated.working(url, measurer),
     ):
-        document = table.document | {"target": to_json(measurer.target)}
+        document = document_of(table) | {"target": to_json(measurer.target)}
         Client(url).upload(parse_table(json.dumps(document)))
         yield url
 

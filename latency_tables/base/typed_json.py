@@ -4,75 +4,112 @@ Loading a table may import nothing but NumPy, so the types that a table holds ca
 """
 
 import dataclasses
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from math import isfinite
-from types import NoneType, UnionType
+from types import UnionType
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 T = TypeVar("T")
+Converter = Callable[[Any], Any]
 
-_field_types = cache(get_type_hints)
+
+class _MismatchError(Exception):
+    """A value is not of the declared type. The arguments are the fields that lead to it."""
 
 
 def to_json(value: Any) -> Any:
     """Returns the value with dataclasses turned into dicts, and tuples into lists."""
-    if dataclasses.is_dataclass(value):
-        fields = dataclasses.fields(value)
-        return {field.name: to_json(getattr(value, field.name)) for field in fields}
+    if isinstance(value, str | int | float | None):
+        return value
     if isinstance(value, dict):
         return {key: to_json(entry) for key, entry in value.items()}
     if isinstance(value, list | tuple):
         return [to_json(entry) for entry in value]
+    return {field.name: to_json(getattr(value, field.name)) for field in dataclasses.fields(value)}
+
+
+def from_json(kind: type[T], value: Any, place: str = "") -> T:
+    """Builds an instance of `kind` from a JSON value, and checks the type of every part.
+
+    A part that is missing or of the wrong type raises a ValueError that names it, starting from
+    `place`. Keys that a dataclass does not declare are ignored.
+    """
+    try:
+        return cast("T", _converter(cast("Any", kind))(value))
+    except _MismatchError as mismatch:
+        path = ".".join(filter(None, [place, *mismatch.args]))
+        raise ValueError(f"its {path or 'content'} is missing or malformed") from None
+
+
+@cache
+def _converter(kind: Any) -> Converter:
+    """Returns a function that checks and converts JSON values of one declared type."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if kind is Any:
+        return lambda value: value
+    if origin is Literal:
+        return partial(_literal, arguments)
+    if origin in (Union, UnionType):
+        return partial(_first_that_fits, [_converter(member) for member in arguments])
+    if origin in (list, tuple):
+        return partial(_sequence, origin, _converter(arguments[0]))
+    if origin is dict:
+        return partial(_mapping, _converter(arguments[1]))
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        types = get_type_hints(kind)
+        fields = [(field, _converter(types[field.name])) for field in dataclasses.fields(kind)]
+        return partial(_instance, kind, fields)
+    return _finite_number if kind is float else partial(_exactly, kind)
+
+
+def _exactly(kind: type, value: Any) -> Any:
+    if type(value) is not kind:
+        raise _MismatchError
     return value
 
 
-def from_json(kind: type[T], value: Any, place: str) -> T:
-    """Builds an instance of `kind` from a JSON value, and checks the type of every part.
-
-    A part of the wrong type raises a ValueError that names it, starting from `place`.
-    Keys that a dataclass does not declare are ignored.
-    """
-    return cast("T", _convert(kind, value, place))
+def _finite_number(value: Any) -> float:
+    if type(value) not in (int, float) or not isfinite(value):
+        raise _MismatchError
+    return float(value)
 
 
-def _convert(kind: Any, value: Any, place: str) -> Any:
-    origin, arguments = get_origin(kind), get_args(kind)
-    if kind is Any or (origin is Literal and value in arguments):
-        return value
-    if origin in (Union, UnionType):
-        return _convert_union(arguments, value, place)
-    if dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        return _convert_dataclass(kind, value, place)
-    if origin in (list, tuple) and isinstance(value, list):
-        return origin(_convert(arguments[0], entry, place) for entry in value)
-    if origin is dict and isinstance(value, dict):
-        return {key: _convert(arguments[1], entry, place) for key, entry in value.items()}
-    if kind is float and type(value) in (int, float) and isfinite(value):
-        return float(value)
-    if kind is not float and type(value) is kind:
-        return value
-    raise ValueError(f"its {place} is malformed")
+def _literal(allowed: tuple[Any, ...], value: Any) -> Any:
+    if value not in allowed:
+        raise _MismatchError
+    return value
 
 
-def _convert_union(kinds: tuple[Any, ...], value: Any, place: str) -> Any:
-    """Converts the value to the first member of a union that it fits."""
-    if value is None and NoneType in kinds:
-        return None
-    failures = []
-    for kind in kinds:
+def _sequence(container: type, convert: Converter, value: Any) -> Any:
+    return container(map(convert, _exactly(list, value)))
+
+
+def _mapping(convert: Converter, value: Any) -> dict[str, Any]:
+    return {key: convert(entry) for key, entry in _exactly(dict, value).items()}
+
+
+def _first_that_fits(converters: list[Converter], value: Any) -> Any:
+    paths = []
+    for convert in converters:
         try:
-            return _convert(kind, value, place)
-        except ValueError as failure:
-            failures.append(failure)
-    raise failures[0]
+            return convert(value)
+        except _MismatchError as mismatch:
+            paths.append(mismatch.args)
+    raise _MismatchError(*max(paths, key=len))
 
 
-def _convert_dataclass(kind: Any, value: dict[str, Any], place: str) -> Any:
-    types, arguments = _field_types(kind), {}
-    for field in dataclasses.fields(kind):
-        name = field.name
-        if name in value:
-            arguments[name] = _convert(types[name], value[name], f"{place}.{name}")
+def _instance(
+    kind: type, fields: list[tuple[dataclasses.Field[Any], Converter]], value: Any
+) -> Any:
+    _exactly(dict, value)
+    arguments = {}
+    for field, convert in fields:
+        if field.name in value:
+            try:
+                arguments[field.name] = convert(value[field.name])
+            except _MismatchError as mismatch:
+                raise _MismatchError(field.name, *mismatch.args) from None
         elif field.default is field.default_factory is dataclasses.MISSING:
-            raise ValueError(f"its {place} lacks {name}")
+            raise _MismatchError(field.name)
     return kind(**arguments)

@@ -1,69 +1,83 @@
-"""Whether a table still holds, from a few nets measured now."""
+"""Decides whether a table still holds, from a few nets that were measured just now."""
 
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from latency_tables.errors import InputError, MeasurementError, NotCoveredError
-from latency_tables.fitting.judging import mean_error
-from latency_tables.lowering.model_file import model_bytes
-from latency_tables.network.graph import Network
-from latency_tables.tables.block_table import Table
+from latency_tables.base.arrays import Floats
+from latency_tables.fitting.judging import IGNORES_THE_NET, ignores_the_net, mean_error
+from latency_tables.protocol.target import Target
+from latency_tables.tables.heading import HeldOutNet
+from latency_tables.tables.interface import CheckNet, LatencyTable
 
-if TYPE_CHECKING:
-    from latency_tables.tables.kernel_table import KernelTable
+VISITS = 3
 
-NETS, VISITS = 12, 3
-_MIN_TOLERANCE, _MAX_TOLERANCE = 3.0, 10.0  # percent
-
-
-def nets_to_check(table: Table) -> list[str]:
-    """Some of the table's reference nets, and some it has never seen."""
-    drawn = table.space.sample_encoded(20_000)
-    priced = drawn[~np.isnan(table.priced(drawn))][:NETS]
-    if not len(priced):
-        raise InputError("this table has too many missing rows to draw nets from")
-    references = [net["arch"] for net in table.document["references"]][: NETS // 3]
-    return (references + table.space.texts(priced))[:NETS]
+_LEAST_TOLERANCE_PERCENT, _MOST_TOLERANCE_PERCENT = 3.0, 10.0
+_TOLERANCE_WITHOUT_INTERVAL = 0.05
 
 
-def models_to_check(table: "KernelTable") -> Iterator[tuple[dict[str, Any], bytes]]:
-    """A kernel table's reference nets: what it says of each, and the file."""
-    for net in table.document["references"]:
-        how = table.target["batch"], table.target["precision"]
-        content = model_bytes(Network.read(net["network"]), table.format, *how)
-        with suppress(NotCoveredError):
-            yield {"arch": net["arch"]} | table.predict_model(table.read(content)).result(), content
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    """The outcome of checking a table. Errors are means, in percent."""
+
+    holds: bool
+    problems: list[str]
+    """Whole sentences for every reason but its error that the table does not hold."""
+    mean_percent: float
+    tolerance_percent: float
+    shift_percent: float
+    """How much slower than the table says the nets are, at the median."""
+    mean_percent_without_shift: float
+    table: str
+    nets: list[HeldOutNet]
+    changed: dict[str, tuple[Any, Any]]
+    """Each setting that differs from the table's target, as it was and as it is."""
 
 
-def judge(
-    said: list[dict[str, Any]],
-    results: list[dict[str, Any]],
+def check_table(
+    table: LatencyTable,
+    nets: Sequence[CheckNet],
+    measured_ms: Floats,
+    target: Target,
     tolerance_percent: float | None = None,
-) -> dict[str, Any]:
-    """By default a table may be off by what its own interval allows, within 3 to 10%."""
-    archs = [each["arch"] for each in said]
-    for arch, result in zip(archs, results, strict=True):
-        if result.get("error"):
-            raise MeasurementError(f"{arch} could not be measured: {result['error']}")
-    predicted, measured = (np.array([r["latency_ms"] for r in each]) for each in (said, results))
+) -> Check:
+    """Compares the table's prices for its `nets_to_check` with what they took on `target`.
+
+    By default a table may be off by half the width of its own interval, within 3 to 10%.
+    """
     if tolerance_percent is None:
-        high = np.array([each["high_ms"] or 1.05 * each["latency_ms"] for each in said])
-        reach = 100 * float(np.mean(high / predicted - 1))
-        tolerance_percent = round(min(max(reach, _MIN_TOLERANCE), _MAX_TOLERANCE), 1)
-    shift = float(np.median(measured / predicted))
-    error = mean_error(predicted, measured)
-    return {
-        "holds": error <= tolerance_percent,
-        "mean_percent": error,
-        "tolerance_percent": tolerance_percent,
-        "shift_percent": round(100 * (shift - 1), 2),
-        "mean_percent_without_shift": mean_error(predicted * shift, measured),
-        "table": said[0]["table"],
-        "nets": [
-            {"arch": arch, "measured_ms": now, "predicted_ms": then}
-            for arch, now, then in zip(archs, measured.tolist(), predicted.tolist(), strict=True)
-        ],
-    }
+        tolerance_percent = _default_tolerance_percent(nets)
+    changed = table.target.differences(target) if table.target else {}
+    problems = [
+        f"This is not the table's target: {name} is {now}, and was {then}."
+        for name, (then, now) in changed.items()
+    ]
+    if ignores_the_net(np.array([net.macs for net in nets], dtype=float), measured_ms):
+        problems.append(IGNORES_THE_NET)
+
+    predicted_ms = np.array([net.prediction.latency_ms for net in nets])
+    error_percent = mean_error(predicted_ms, measured_ms)
+    shift = float(np.median(measured_ms / predicted_ms))
+    labels = [net.label for net in nets]
+    return Check(
+        holds=error_percent <= tolerance_percent and not problems,
+        problems=problems,
+        mean_percent=error_percent,
+        tolerance_percent=tolerance_percent,
+        shift_percent=round(100 * (shift - 1), 2),
+        mean_percent_without_shift=mean_error(predicted_ms * shift, measured_ms),
+        table=nets[0].prediction.table,
+        nets=list(map(HeldOutNet, labels, measured_ms.tolist(), predicted_ms.tolist())),
+        changed=changed,
+    )
+
+
+def _default_tolerance_percent(nets: Sequence[CheckNet]) -> float:
+    half_widths = [
+        price.high_ms / price.latency_ms - 1 if price.high_ms else _TOLERANCE_WITHOUT_INTERVAL
+        for price in (net.prediction for net in nets)
+    ]
+    percent = 100 * float(np.mean(half_widths))
+    return round(min(max(percent, _LEAST_TOLERANCE_PERCENT), _MOST_TOLERANCE_PERCENT), 1)

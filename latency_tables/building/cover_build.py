@@ -1,91 +1,110 @@
 """Adds to a kernel table what some models need, and leaves the rest of it as it is."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from latency_tables.building.block_build import Round, Work
-from latency_tables.building.evidence import Timing
+from latency_tables.building.build import Round
+from latency_tables.building.visit_log import VisitLog, by_label, latencies, quietest
+from latency_tables.building.work import ModelSubject, NetworkSubject, Work
 from latency_tables.errors import MeasurementError
 from latency_tables.kernels.costs import WORK_REACH
 from latency_tables.kernels.facts import Fate, State, context
 from latency_tables.kernels.fusion import Rules, fuse
 from latency_tables.kernels.learning import covered_row
 from latency_tables.kernels.levelling import shares_ms
-from latency_tables.kernels.observing import Observed, Profile, observe
+from latency_tables.kernels.observing import Observed, observe
+from latency_tables.kernels.pricing import Pricer
 from latency_tables.models.graph import ModelGraph
-from latency_tables.tables.file import make_kernel_table
-from latency_tables.tables.kernel_table import KernelTable, Pricer
+from latency_tables.protocol.messages import Upload
+from latency_tables.protocol.target import Target
+from latency_tables.tables.heading import Heading
+from latency_tables.tables.kernel_table import KernelTable
 
-VISITS = 3
-_PASSES = 4  # an exception changes the context of the nodes after it
+_VISITS_PER_ROUND, _MOST_ROUNDS = 3, 4
+_REFERENCE_NETS = 6
+_PASSES = 4  # An exception changes the context of the nodes after it, so there are several passes.
 
 
-class Cover:
-    """`models` are each an upload, as an agent is told of it, and its graph."""
+class CoverBuild:
+    """Profiles those of the models that the base table cannot price, and adds their kernels.
+
+    Some of the base's reference nets are timed too, to tell today's pace from that of its build.
+    """
 
     def __init__(
-        self,
-        base: KernelTable,
-        target: dict[str, Any],
-        models: list[tuple[dict[str, Any], ModelGraph]],
+        self, base: KernelTable, target: Target, models: list[tuple[Upload, ModelGraph]]
     ) -> None:
         self._base, self._target = base, target
-        self._models = {f"cover-{at}": m for at, m in enumerate(models) if base.missing(m[1])}
+        self._models = {
+            f"cover-{number}": (upload, graph)
+            for number, (upload, graph) in enumerate(models)
+            if base.missing(graph)
+        }
+        references = base.heading.references[:_REFERENCE_NETS]
+        self._references = {f"again-{number}": net for number, net in enumerate(references)}
 
-    def work(self) -> list[Work]:
-        """References are visited too, to tell today's pace from that of the build."""
-        own = [Work("profile", label, {"model": m}) for label, (m, _) in self._models.items()]
-        references = [
-            Work("reference", f"again-{at}", {"network": net["network"]})
-            for at, net in enumerate(self._base.document["references"])
-        ]
-        return (own + references[:6]) * VISITS if own else []
+    def next_round(self, log: VisitLog) -> Round:
+        """Asks for the models that have no undisturbed profile yet."""
+        profiles = by_label(log.tried("profile"))
+        work = []
+        for label, (upload, _) in self._models.items():
+            visits = profiles.get(label, [])
+            errors = [visit.error for visit in visits if visit.error]
+            if errors:
+                raise MeasurementError(f"a model to cover could not be measured: {errors[0]}")
+            if len(visits) >= _VISITS_PER_ROUND * _MOST_ROUNDS and quietest(visits)[0].crowded:
+                raise MeasurementError("the device is too busy to profile a model to cover")
+            if all(visit.crowded for visit in visits):
+                work.append(Work("profile", label, ModelSubject(upload=upload)))
+        if work:
+            work += [
+                Work("reference", label, NetworkSubject(description=net.network or []))
+                for label, net in self._references.items()
+            ]
+        return Round(work * _VISITS_PER_ROUND, None)
 
-    def next_round(self, timings: list[Timing]) -> Round:
-        return Round([] if _own(timings) else self.work(), None)
-
-    def table(self, timings: list[Timing], profiles: list[tuple[str, Profile]]) -> KernelTable:
+    def table(self, log: VisitLog) -> KernelTable:
         if not self._models:
             return self._base
-        for failed in (timing for timing in _own(timings) if timing.error):
-            raise MeasurementError(f"a model to cover could not be measured: {failed.error}")
-        document = self._base.document
-        then = {f"again-{at}": net["latency_ms"] for at, net in enumerate(document["references"])}
-        pace = np.median([t.ms / then[t.label] for t in timings if t.ms and t.label in then] or [1])
-
-        exceptions, found = dict(document["exceptions"]), defaultdict(list)
-        pricer = Pricer(Rules(document["rules"], exceptions), document["rows"])
+        body, pace = self._base.body, self._pace(log)
+        profiles = by_label(log.tried("profile"))
+        exceptions, found = dict(body.exceptions), defaultdict(list)
+        pricer = Pricer(Rules(body.rules, exceptions), body.rows)
         for label, (_, graph) in self._models.items():
-            visits = [observe(graph, profile) for name, profile in profiles if name == label]
+            visits = quietest(profiles[label])
+            observed = [observe(graph, visit.kernels) for visit in visits]
             for _ in range(_PASSES):
-                exceptions |= _exceptions(pricer, graph, visits[0])
-            total_ms = float(np.median([t.ms for t in timings if t.ms and t.label == label]))
-            shares = [shares_ms(visit, total_ms, document["level"]) for visit in visits]
-            kernels, ms = visits[0].kernels, np.median(shares, axis=0)
+                exceptions |= _exceptions(pricer, graph, observed[0])
+            total_ms = float(np.median(latencies(visits)))
+            shares = [shares_ms(each, total_ms, body.level) for each in observed]
+            kernels, ms = observed[0].kernels, np.median(shares, axis=0)
             for at in pricer.price(kernels, WORK_REACH).missing:
                 if np.isfinite(ms[at] + kernels.features[at, 0]):
                     found[kernels.families[at]].append((kernels.features[at], ms[at] / pace))
-        call_ms = document["level"]["call_ms"]
+        call_ms = body.level["call_ms"]
         rows = [
             covered_row(
                 family, np.array([x for x, _ in seen]), np.array([y for _, y in seen]), call_ms
             )
             for family, seen in found.items()
         ]
-        added = {
-            "target": self._target,  # the same, but perhaps for the device's name
-            "exceptions": exceptions,
-            "rows": document["rows"] + rows,
-            "source": document["source"] | {"extends": self._base.id, "added": list(found)},
-        }
-        return make_kernel_table(document | added)
+        source = replace(self._base.source, extends=self._base.id, added=tuple(found))
+        # The target is the base's, but perhaps under another device's name.
+        heading = replace(self._base.heading, target=self._target, source=source)
+        heading = replace(heading, created=Heading(source=source).created)
+        return KernelTable.new(heading, replace(body, exceptions=exceptions, rows=body.rows + rows))
 
-
-def _own(timings: list[Timing]) -> list[Timing]:
-    """The same job may have built the table first."""
-    return [timing for timing in timings if timing.label.startswith(("cover-", "again-"))]
+    def _pace(self, log: VisitLog) -> float:
+        """Returns how much slower the reference nets are now than in the base's build."""
+        tried = log.tried("reference")
+        visits = quietest([each for each in tried if each.ms and each.label in self._references])
+        if not visits:
+            raise log.failure("none of the table's reference nets could be measured")
+        then_ms = [self._references[visit.label].latency_ms for visit in visits]
+        return float(np.median(latencies(visits) / then_ms))
 
 
 def _exceptions(pricer: Pricer, graph: ModelGraph, seen: Observed) -> dict[str, list[Any]]:

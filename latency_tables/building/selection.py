@@ -1,40 +1,43 @@
-"""Which whole nets are worth a visit."""
+"""Chooses the whole nets that are most worth a visit."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-from latency_tables.base.arrays import Floats
-from latency_tables.fitting.model import Fit
-from latency_tables.fitting.traits import Traits
+from latency_tables.base.arrays import Floats, Indices
+from latency_tables.fitting.gaussian import Matrix
+from latency_tables.fitting.regression import Fit
 from latency_tables.spaces.choices import Encoded
 from latency_tables.spaces.space import Space
 
 
-def varied(space: Space, count: int, rng: np.random.Generator) -> Encoded:
-    """Nets that each lean to options of their own. Random nets all sit near the middle."""
+def varied_nets(space: Space, count: int, rng: np.random.Generator) -> Encoded:
+    """Draws nets that each favour options of their own, since uniform draws are all middling."""
     nets = space.sample_encoded(count, rng)
-    for span in space.choices.fields.values():
-        leaning = rng.dirichlet(np.ones(space.choices.sizes[span[0]]), count).cumsum(axis=1)
-        drawn = rng.random((count, len(span), 1))
-        nets[:, span] = (drawn > leaning[:, None, :-1]).sum(axis=2)
+    for variables in space.choices.fields.values():
+        options = space.choices.sizes[variables[0]]
+        cumulative_odds = rng.dirichlet(np.ones(options), count).cumsum(axis=1)
+        draws = rng.random((count, len(variables), 1))
+        nets[:, variables] = (draws > cumulative_odds[:, None, :-1]).sum(axis=2)
     return nets
 
 
-def most_telling(
-    traits: Traits, fit: Fit, candidates: Encoded, cost_s: Floats, count: int
-) -> NDArray[np.intp]:
-    """Picks, one by one, the net that removes most doubt about all of them per second spent."""
-    usage = traits.usage(candidates)
-    draws = usage @ fit.draws / (usage @ fit.row_ms)[:, None] / np.sqrt(fit.draws.shape[1])
-    draws = draws.astype(np.float32)
-    shared = draws @ draws.T
-    free = np.ones(len(candidates), dtype=bool)
-    picked: list[int] = []
-    while len(picked) < min(count, len(candidates)):
-        worth = np.einsum("ij,ij->i", shared, shared) / (shared.diagonal() + fit.noise**2) / cost_s
-        best = int(np.argmax(np.where(free, worth, -1)))
-        picked.append(best)
-        free[best] = False
-        column = shared[best] / np.sqrt(shared[best, best] + np.float32(fit.noise**2))
-        shared -= np.outer(column, column)
-    return np.array(picked, dtype=np.intp)
+def most_informative(fit: Fit, usage: Matrix, cost_s: Floats, count: int) -> Indices:
+    """Picks candidates one by one, each for the variance that it removes per second of its visit.
+
+    `usage` has a line for each candidate. The variance is that of all the candidates' latencies,
+    so this is a greedy A-optimal design. Returns the positions of the picks.
+    """
+    draws = usage @ fit.error_draws / (usage @ fit.row_ms)[:, None]
+    draws = (draws / np.sqrt(draws.shape[1])).astype(np.float32)
+    covariance = draws @ draws.T
+    noise_variance = np.float32(fit.scales.noise**2)
+    is_free = np.ones(len(draws), dtype=bool)
+    picks = []
+    for _ in range(min(count, len(draws))):
+        observed_variance = covariance.diagonal() + noise_variance
+        removed_variance = np.einsum("ij,ij->i", covariance, covariance) / observed_variance
+        best = int(np.argmax(np.where(is_free, removed_variance / cost_s, -1)))
+        picks.append(best)
+        is_free[best] = False
+        gain = covariance[best] / np.sqrt(observed_variance[best])
+        covariance -= np.outer(gain, gain)
+    return np.array(picks, dtype=np.intp)

@@ -1,32 +1,41 @@
-"""Tables in other shapes: for spreadsheets, and for other tools' readers."""
+"""The formats that a table can be exported in."""
 
+from latency_tables.base.outputs import FileKind
 from latency_tables.errors import InputError, excerpt, listing
 from latency_tables.exchange import peers
-from latency_tables.exchange.spreadsheet import csv_files
-from latency_tables.tables.block_table import Table
-from latency_tables.tables.file import AnyTable, table_bytes
+from latency_tables.exchange.spreadsheet import EXPORTED_CSV, csv_bytes
+from latency_tables.tables.file import table_bytes, table_file_kind
+from latency_tables.tables.interface import LatencyTable
 
 FORMATS = ("json", "csv", *peers.DIALECTS)
 
 
-def formats_of(table: AnyTable) -> list[str]:
-    """Those that can hold it."""
-    if not isinstance(table, Table):
+def formats_of(table: LatencyTable) -> list[str]:
+    """Returns the formats that can hold the table. All but JSON list the blocks of one space."""
+    if table.own_space is None:
         return ["json"]
-    return [
-        name for name in FORMATS if name not in peers.DIALECTS or peers.fits(table.layout, name)
-    ]
+    layout = table.on().layout
+    return ["json", "csv", *(name for name in peers.DIALECTS if peers.fits(layout, name))]
 
 
-def export_files(table: AnyTable, name: str) -> dict[str, bytes]:
-    """The files of an export, by their usual names. Only `ofa` has more than one."""
-    name = name.lower()
-    if name not in FORMATS:
-        raise InputError(f"unknown format {excerpt(name)}; there are {listing(FORMATS)}")
-    if name not in (fitting := formats_of(table)):
+def export_files(table: LatencyTable, format_name: str) -> dict[str, bytes]:
+    """Returns the files of an export by their usual names. Only `ofa` has more than one."""
+    format_name = format_name.lower()
+    if format_name not in FORMATS:
+        raise InputError(f"unknown format {excerpt(format_name)}; there are {listing(FORMATS)}")
+    if format_name not in formats_of(table):
         raise InputError(
-            f"the {name} format cannot hold {table.summary()['space']}; use {listing(fitting)}"
+            f"the {format_name} format cannot hold {table.summary().space}; "
+            f"use {listing(formats_of(table))}"
         )
-    if name == "json" or not isinstance(table, Table):
+    if format_name == "json":
         return {"table.json": table_bytes(table)}
-    return csv_files(table) if name == "csv" else peers.export(table, name)
+    if format_name == "csv":
+        return {"table.csv": csv_bytes(table.on())}
+    return peers.export(table.on(), format_name)
+
+
+def export_file_kind(table: LatencyTable, format_name: str) -> FileKind:
+    """Returns the kind of the files that `export_files` gives."""
+    kinds = {"json": table_file_kind(type(table), table.source.kind), "csv": EXPORTED_CSV}
+    return kinds.get(format_name.lower(), peers.EXPORTED_YAML)

@@ -2,24 +2,38 @@
 
 import csv
 import io
+from pathlib import Path
 
+from latency_tables.base.disk import read_start
+from latency_tables.base.outputs import FileKind
 from latency_tables.tables.block_table import Table
 
+_FIRST_COLUMNS, _LAST_COLUMN = ["key", "block", "input", "output"], "latency_ms"
 
-def _text(value: object) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
+
+def csv_bytes(table: Table) -> bytes:
+    """Returns the table as CSV. A row with no number has an empty cell."""
+    rows = table.body.rows
+    param_names = list(dict.fromkeys(name for row in rows for name in row.params))
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(_as_text, [*_FIRST_COLUMNS, *param_names, _LAST_COLUMN]))
+    for row in rows:
+        shapes = ["x".join(map(str, shape)) for shape in (row.input, row.output)]
+        params = [row.params.get(name, "") for name in param_names]
+        writer.writerow([*map(_as_text, [row.key, row.block, *shapes, *params]), row.ms])
+    return text.getvalue().encode()
+
+
+def _as_text(value: object) -> str:
+    """Returns a cell that a spreadsheet shows as it is, and does not run as a formula."""
     text = str(value)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def csv_files(table: Table) -> dict[str, bytes]:
-    rows = table.document["rows"]
-    params = list(dict.fromkeys(name for row in rows for name in row["params"]))
-    out = io.StringIO()
-    writer = csv.writer(out)
-    writer.writerow(map(_text, ["key", "block", "input", "output", *params, "latency_ms"]))
-    for row in rows:
-        shapes = ["x".join(map(str, row[side])) for side in ("input", "output")]
-        cells = [row["key"], row["block"], *shapes, *(row["params"].get(p, "") for p in params)]
-        writer.writerow([*map(_text, cells), row["ms"]])  # no number is an empty cell
-    return {"table.csv": out.getvalue().encode()}
+def _is_exported_csv(path: Path) -> bool:
+    header = read_start(path, 2**16).partition(b"\r\n")[0].decode(errors="replace").split(",")
+    return header[: len(_FIRST_COLUMNS)] == _FIRST_COLUMNS and header[-1] == _LAST_COLUMN
+
+
+EXPORTED_CSV = FileKind("an exported table", _is_exported_csv)

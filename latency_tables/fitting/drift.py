@@ -1,49 +1,61 @@
-"""How a device's pace may have wandered while it was measured."""
+"""The part of the regression that lets a device's pace change while it is measured."""
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import sparse
 
-from latency_tables.base.arrays import Floats
-from latency_tables.fitting.traits import Matrix
+from latency_tables.base.arrays import Floats, Indices
+from latency_tables.fitting.gaussian import Matrix, scale_lines
+
+MAIN_PERIOD = 0  # A table describes the device's pace in this period.
 
 _VISITS_PER_KNOT = 3
 _MAX_KNOTS = 240
-_SITTING_SD = 0.3  # an earlier sitting may have run at any pace
+_PERIOD_SD = 0.3  # The logarithm of another period's pace can be almost anything.
+_MAX_CACHE_EXPOSURE = 2
 
 
 class Drift:
-    """A curve through visits in their order, which averages zero over the latest sitting."""
+    """The log of the pace at each visit, as a piecewise linear curve plus an offset per period.
 
-    def __init__(self, sitting: NDArray[np.intp]) -> None:
-        count = len(sitting)
-        self.current = sitting == sitting[-1]
+    The curve averages zero over the main period, and that period has no offset.
+    """
+
+    def __init__(self, period: Indices) -> None:
+        """`period` gives the period of each visit, in the order that they were made."""
+        count = len(period)
+        self.in_main_period = period == MAIN_PERIOD
         knots = min(count // _VISITS_PER_KNOT + 2, _MAX_KNOTS)
-        left, part = np.divmod(np.arange(count) * (knots - 1) / count, 1)
-        where = (np.tile(np.arange(count), 2), np.append(left, left + 1).astype(np.intp))
-        self.tents = Matrix((np.append(1 - part, part), where), (count, knots))
-        centre = self.current @ self.tents / self.current.sum()
-        jitter, wander = np.eye(knots), np.tri(knots) / np.sqrt(knots)
-        self.walks: list[Floats] = [walk - centre @ walk for walk in (jitter, wander)]
-        earlier = np.unique(sitting[~self.current])
-        rows = np.flatnonzero(~self.current)
-        columns = np.searchsorted(earlier, sitting[rows])
-        offsets = (np.full(len(rows), _SITTING_SD), (rows, columns))
-        self.offsets = Matrix(sparse.coo_array(offsets, (count, len(earlier))))
+        self.interpolation = _interpolation(count, knots)
+        """Takes the curve's values at the knots to its values at the visits."""
 
-    def curves(self, weights_per_ms: Floats) -> list[Matrix]:
-        """One slows all nets alike. The other is a contested cache, which slows them by weights."""
-        exposure = np.minimum(weights_per_ms / max(weights_per_ms.mean(), 1e-300) - 1, 2)
-        return [self.tents, Matrix(self.tents.multiply(exposure[:, None]))]
+        main_mean = self.in_main_period @ self.interpolation / self.in_main_period.sum()
+        independent, random_walk = np.eye(knots), np.tri(knots) / np.sqrt(knots)
+        self.jitter: Floats = independent - main_mean @ independent
+        """The root of a prior in which the knots are independent."""
+        self.wander: Floats = random_walk - main_mean @ random_walk
+        """The root of a prior in which the knots make a random walk."""
 
-    def pace(self, found: Floats) -> Floats:
-        """At each visit, for a typical net, from the fitted knots and offsets."""
-        knots = self.tents.shape[1]
-        pace: Floats = np.exp(self.tents @ found[:knots] + self.offsets @ found[2 * knots :])
+        visits = np.flatnonzero(~self.in_main_period)
+        others, columns = np.unique(period[visits], return_inverse=True)
+        entries = np.full(len(visits), _PERIOD_SD), (visits, columns)
+        self.offsets = Matrix(entries, (count, len(others)))
+        """Takes a standard normal for each other period to the offset of each visit."""
+
+    def cache_curve(self, weights_per_ms: Floats) -> Matrix:
+        """Returns the design of a second curve, which stands for a cache that others contend for.
+
+        That slows each net by how many more weights per millisecond it reads than most nets do.
+        """
+        exposure = weights_per_ms / max(weights_per_ms.mean(), 1e-300) - 1
+        return scale_lines(self.interpolation, np.minimum(exposure, _MAX_CACHE_EXPOSURE))
+
+    def pace(self, knots: Floats, offsets: Floats) -> Floats:
+        """Returns how much slower a typical net ran at each visit, from the fitted values."""
+        pace: Floats = np.exp(self.interpolation @ knots + self.offsets @ offsets)
         return pace
 
 
-def is_sorted(ms: Floats) -> bool:
-    """Whether rows were put in order of latency, wholly or in runs, so that order is not time."""
-    steps = np.sign(np.diff(ms))
-    return bool(abs(steps.sum()) > 0.5 * np.abs(steps).sum())
+def _interpolation(count: int, knots: int) -> Matrix:
+    left, fraction = np.divmod(np.arange(count) * (knots - 1) / count, 1)
+    places = np.tile(np.arange(count), 2), np.append(left, left + 1).astype(np.intp)
+    return Matrix(sparse.coo_array((np.append(1 - fraction, fraction), places), (count, knots)))

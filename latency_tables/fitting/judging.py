@@ -1,105 +1,168 @@
-"""A table's error and interval, from nets that played no part in its fit."""
+"""The one judge: a table's error, verdict and interval, from nets that it was not fitted to."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
 from latency_tables.base.arrays import Floats
-from latency_tables.fitting.model import Fit, Visits
-from latency_tables.fitting.traits import Traits
-from latency_tables.tables.block_table import Spread
+from latency_tables.tables.heading import HeldOutNet, Interval, Validation, Verdict
 
-_FACTORS = 8
-_LATER_WANDER = 1.5  # a pace that wanders ends further from its mean than it was on average
+IGNORES_THE_NET = (
+    "The timings do not depend on the net: large and small nets take the same time. "
+    "Check that the device really runs the model that it is given."
+)
+
+_NOISE_MULTIPLE = 1.5  # An error within this many times the repeat noise is not the table's fault.
+_MOST_UNEXPLAINED_FAILURES = 0.05
+_LATER_WANDER = 1.5  # A pace that wanders ends further from its mean than it was on average.
+_NETS_FOR_A_QUANTILE = 100
 _LISTED_NETS = 200
-_ALWAYS_POOR, _POOR_IF_QUIET = 5.0, 2.5  # mean error in percent
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class HeldOut:
+    """Nets that played no part in a fit. Each array has an entry for each of them."""
+
+    method: str
     archs: list[str]
     measured_ms: Floats
     predicted_ms: Floats
-    doubt: Floats  # the fit's own relative standard deviation for each net
-    by_macs_ms: Floats
+    relative_sd: Floats
+    """The fit's own standard deviation for each prediction, as a fraction of it."""
+    macs_line_ms: Floats
+    lone_sum_ms: Floats | None = None
+    corrected_ms: Floats | None = None
+    """The measurements with the device's drift taken out, if that is known."""
 
-    def listed(self) -> list[dict[str, Any]]:
-        nets = zip(self.archs, self.measured_ms.tolist(), self.predicted_ms.tolist(), strict=True)
-        keys = ("arch", "measured_ms", "predicted_ms")
-        return [dict(zip(keys, net, strict=True)) for net in nets][:_LISTED_NETS]
+
+@dataclass(frozen=True, kw_only=True)
+class Circumstances:
+    """What else the judge should know of the measuring. A fit to a file knows little of it."""
+
+    macs: Floats
+    """The MACs of every whole net that was timed, held out or not."""
+    ms: Floats
+    """The timing of each of those nets."""
+    noise_percent: float | None = None
+    pace_sd: float | None = None
+    """The standard deviation of the pace within the period that the table describes."""
+    ended_at_other_pace: bool = False
+    failed_nets: int = 0
+    unexplained_failure_share: float = 0.0
+    """The share of the nets tried that failed, and that the table would still price."""
+    warnings: Sequence[str] = ()
+
+
+class Judgement(NamedTuple):
+    """The parts of a table's heading that come from its validation."""
+
+    error: Validation
+    interval: Interval
+    test: tuple[HeldOutNet, ...]
+
+
+def judge(held_out: HeldOut, circumstances: Circumstances, poor_percent: float) -> Judgement:
+    """Judges a table. It is poor if its error is over `poor_percent` and noise is no excuse."""
+    predicted, measured = held_out.predicted_ms, held_out.measured_ms
+    corrected = measured if held_out.corrected_ms is None else held_out.corrected_ms
+    raw_percent = mean_error(predicted, measured)
+    corrected_percent = mean_error(predicted, corrected)
+
+    grade = verdict(raw_percent, corrected_percent, circumstances.noise_percent, poor_percent)
+    warnings = list(circumstances.warnings)
+    if grade == "good" and circumstances.ended_at_other_pace:
+        grade = "noisy"
+    if circumstances.unexplained_failure_share > _MOST_UNEXPLAINED_FAILURES:
+        grade = "poor"
+    if ignores_the_net(circumstances.macs, circumstances.ms):
+        grade = "poor"
+        warnings.append(IGNORES_THE_NET)
+
+    lone_sum, pace_sd = held_out.lone_sum_ms, circumstances.pace_sd
+    error = Validation(
+        method=held_out.method,
+        nets=len(measured),
+        verdict=grade,
+        mean_percent=raw_percent,
+        within_5_percent=round(100 * float(np.mean(np.abs(predicted / measured - 1) <= 0.05)), 1),
+        kendall_tau=kendall_tau(predicted, measured),
+        macs_fit_percent=mean_error(held_out.macs_line_ms, measured),
+        drift_corrected_percent=None if held_out.corrected_ms is None else corrected_percent,
+        lone_sum_percent=None if lone_sum is None else mean_error(lone_sum, measured),
+        noise_percent=circumstances.noise_percent,
+        drift_percent=None if pace_sd is None else round(100 * pace_sd, 3),
+        failed_nets=circumstances.failed_nets,
+        warnings=tuple(warnings),
+    )
+    interval = _calibrate(np.log(corrected / predicted), held_out.relative_sd, pace_sd or 0.0)
+    nets = map(HeldOutNet, held_out.archs[:_LISTED_NETS], measured.tolist(), predicted.tolist())
+    return Judgement(error, interval, tuple(nets))
+
+
+def verdict(
+    raw_percent: float, corrected_percent: float, noise_percent: float | None, poor_percent: float
+) -> Verdict:
+    """Grades a table's errors. A larger error, raw or corrected, never gets a better grade."""
+    if corrected_percent > max(poor_percent, _NOISE_MULTIPLE * (noise_percent or 0)):
+        return "poor"
+    if max(raw_percent, corrected_percent) > 2 * poor_percent:
+        return "noisy"
+    return "good"
+
+
+def ignores_the_net(macs: Floats, ms: Floats) -> bool:
+    """Says whether nets of clearly different sizes took the same time, noise aside.
+
+    It compares the third of the nets that have the most MACs with the third that have the fewest.
+    """
+    third = len(macs) // 3
+    if third < 3:
+        return False
+    order = np.argsort(macs)
+    small, large = order[:third], order[-third:]
+    log_macs, log_ms = np.log(np.maximum(macs, 1)), np.log(ms)
+    more_work = log_macs[large].mean() - log_macs[small].mean()
+    more_time = np.median(log_ms[large]) - np.median(log_ms[small])
+    standard_error = np.sqrt((log_ms[large].var() + log_ms[small].var()) / third)
+    # Even a GPU that is bound by its launches takes longer than this for more work.
+    return bool(more_work > np.log(1.2) and more_time <= max(0.01 * more_work, standard_error))
 
 
 def mean_error(predicted: Floats, measured: Floats) -> float:
-    """In percent."""
+    """Returns the mean absolute relative error, in percent."""
     return round(float(np.mean(np.abs(predicted / measured - 1))) * 100, 3)
 
 
-def kendall_tau(a: Floats, b: Floats) -> float:
-    # scipy.stats has this, and takes a second of the build's minute to import.
-    first, second = (np.sign(np.subtract.outer(v[:1000], v[:1000])) for v in (a, b))
-    pairs = np.sqrt(np.abs(first).sum() * np.abs(second).sum())
-    return round(float((first * second).sum() / max(pairs, 1)), 4)
+def kendall_tau(first: Floats, second: Floats) -> float:
+    """Returns Kendall's tau-b of the first thousand entries, or zero if either side is constant."""
+    # scipy.stats has this, but importing it would take a second of a build's minute.
+    signs = [np.sign(np.subtract.outer(side[:1000], side[:1000])) for side in (first, second)]
+    pairs = np.sqrt(np.abs(signs[0]).sum() * np.abs(signs[1]).sum())
+    return round(float((signs[0] * signs[1]).sum() / max(pairs, 1)), 4)
 
 
-def macs_line(traits: Traits, visits: Visits) -> Floats:
-    """The baseline that needs no table: milliseconds per row from a line through MACs."""
-    columns = np.column_stack([traits.macs / traits.macs.max(), traits.first])
-    design = visits.usage @ columns / visits.ms[:, None]
-    line: Floats = columns @ np.linalg.lstsq(design, np.ones(len(design)), rcond=None)[0]
-    return line
+def macs_line(macs: Floats, ms: Floats, other_macs: Floats) -> Floats:
+    """Fits a line through MACs by relative error, and returns its prices for `other_macs`."""
+    unit = max(float(macs.max()), 1.0)
+    design = np.column_stack([macs / unit, np.ones(len(macs))]) / ms[:, None]
+    slope, intercept = np.linalg.lstsq(design, np.ones(len(ms)), rcond=None)[0]
+    return np.asarray(slope * other_macs / unit + intercept)
 
 
-def summary(
-    held: HeldOut, method: str, poor_percent: float = _POOR_IF_QUIET, /, **more: float | None
-) -> dict[str, Any]:
-    """`more` may hold `drift_corrected_percent` and `noise_percent`, where those are known."""
-    misses = np.abs(held.predicted_ms / held.measured_ms - 1)
-    error = mean_error(held.predicted_ms, held.measured_ms)
-    steady, noise = more.get("drift_corrected_percent") or error, more.get("noise_percent")
-    if noise is not None and steady <= 1.5 * noise:
-        verdict = "noisy" if error > _ALWAYS_POOR else "good"
-    else:
-        verdict = "poor" if steady > (_ALWAYS_POOR if noise is None else poor_percent) else "good"
-    return {
-        "method": method,
-        "nets": len(misses),
-        "verdict": verdict,
-        "mean_percent": error,
-        "within_5_percent": round(float(np.mean(misses <= 0.05)) * 100, 1),
-        "kendall_tau": kendall_tau(held.predicted_ms, held.measured_ms),
-        "macs_fit_percent": mean_error(held.by_macs_ms, held.measured_ms),
-    } | more
-
-
-def interval(held: HeldOut, wander: float = 0.0) -> tuple[float, float]:
-    """The relative deviation that all nets have, and how many deviations hold 95% of them.
-
-    `wander` is the spread of the device's pace during the build, if that was measured.
-    """
-    misses = np.log(held.measured_ms / held.predicted_ms)
-    count = len(misses)
-    # With many nets the quantile below sets the reach, so outliers need not inflate this.
-    typical = np.minimum(misses**2, np.quantile(misses**2, 0.95 if count >= 100 else 1))
-    rest = max(typical.mean() - np.mean(held.doubt**2), typical.mean() / 4, 1e-8)
-    scores = np.abs(misses) / np.sqrt(held.doubt**2 + rest)
-    if count >= 100:
+def _calibrate(log_misses: Floats, relative_sd: Floats, pace_sd: float) -> Interval:
+    """Returns the interval that holds 95% of such misses, widened for the drift that was seen."""
+    count = len(log_misses)
+    has_many = count >= _NETS_FOR_A_QUANTILE
+    # With many nets a quantile sets the reach, so outliers need not inflate the variance as well.
+    squares = np.minimum(log_misses**2, np.quantile(log_misses**2, 0.95 if has_many else 1))
+    unexplained = max(squares.mean() - np.mean(relative_sd**2), squares.mean() / 4, 1e-8)
+    scores = np.abs(log_misses) / np.sqrt(relative_sd**2 + unexplained)
+    if has_many:
         reach = float(np.quantile(scores, min(1, 0.955 * (count + 1) / count)))
     else:
-        reach = float(special.stdtrit(count - 1, 0.975) * max(np.sqrt(np.mean(scores**2)), 0.8))
-    return float(np.sqrt(rest + (_LATER_WANDER * wander) ** 2)), reach
-
-
-def calibrated(traits: Traits, fit: Fit, held: HeldOut, wander: float = 0.0) -> Spread:
-    # A few factors carry what rows' errors share; the remainder is treated as independent.
-    draws = fit.draws / np.sqrt(fit.draws.shape[1])
-    totals = traits.typical @ draws / (traits.typical @ fit.row_ms)[:, None]
-    axes = np.linalg.eigh(totals.T @ totals)[1][:, -_FACTORS:]
-    shared = draws @ axes
-    remainder = draws - shared @ axes.T
-    own = (remainder**2).sum(axis=1)
-    in_nets = ((traits.typical @ remainder) ** 2).sum(axis=1).mean()
-    own *= in_nets / max(float(traits.frequency @ own), 1e-300)
-    relative, reach = interval(held, wander)
-    return Spread(relative, np.sqrt(own), shared, reach)
+        reach = special.stdtrit(max(count - 1, 1), 0.975) * max(np.sqrt(np.mean(scores**2)), 0.8)
+    relative = np.sqrt(unexplained + (_LATER_WANDER * pace_sd) ** 2)
+    return Interval(float(relative), max(float(reach), 1e-3))

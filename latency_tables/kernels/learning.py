@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from scipy import ndimage, optimize
+from scipy import optimize
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.feature_extraction import DictVectorizer
 from sklearn.tree import DecisionTreeClassifier
@@ -19,7 +19,7 @@ from latency_tables.kernels.fusion import Rule
 from latency_tables.kernels.observing import Observed
 
 MIN_KERNELS = 8  # of a family, for it to be priced without --cover
-_ROUGH_KERNELS, _PACE_VISITS = 4000, 41
+_ROUGH_KERNELS = 4000
 _LEAST_TERM = 256
 _TREE_KERNELS = 60
 # How far past the largest measured a kernel may go, for each limited feature.
@@ -64,46 +64,53 @@ def _rule(kind: str, cases: Counter[tuple[frozenset[str], Fate]]) -> Rule:
     return rule(0)
 
 
-def learn_costs(
-    nets: list[Described], shares_ms: list[Floats], noise: float
-) -> tuple[list[dict[str, Any]], Floats]:
-    """From nets in the order of their visits. Also the device's pace at each of those.
+class CostSamples:
+    """The kernels of many profiled nets, with their shares of each net's undisturbed time."""
 
-    `noise` is how far two visits to one net differ, as a fraction.
-    """
-    families = np.concatenate([net.families for net in nets])
-    features, ms = np.vstack([net.features for net in nets]), np.concatenate(shares_ms)
-    net_of = np.repeat(np.arange(len(nets)), list(map(len, shares_ms)))
-    usable = np.isfinite(ms + features.sum(axis=1))
-    chosen = {
-        str(name): np.flatnonzero(usable & (families == name)) for name in np.unique(families)
-    }
-    chosen = {name: rows for name, rows in chosen.items() if len(rows) >= MIN_KERNELS}
+    def __init__(self, nets: list[Described], shares_ms: list[Floats]) -> None:
+        families = np.concatenate([net.families for net in nets])
+        self._features = np.vstack([net.features for net in nets])
+        self._ms = np.concatenate(shares_ms)
+        self._net_of = np.repeat(np.arange(len(nets)), list(map(len, shares_ms)))
+        self._net_ms = np.bincount(self._net_of, np.nan_to_num(self._ms))
+        usable = np.isfinite(self._ms + self._features.sum(axis=1))
+        members = {
+            str(name): np.flatnonzero(usable & (families == name)) for name in np.unique(families)
+        }
+        self._members = {name: at for name, at in members.items() if len(at) >= MIN_KERNELS}
+        self._rough_ms = self._fit_roughly()
+        self.log_misses: Floats = np.log(self._net_ms / np.bincount(self._net_of, self._rough_ms))
+        """How much slower each net was than a rough fit says, which shows the device's pace."""
 
-    totals = np.bincount(net_of, np.nan_to_num(ms))
+    def learn_costs(self, log_pace: Floats, noise: float) -> list[dict[str, Any]]:
+        """Returns a row for each family, with the pace at each net's visit taken out.
 
-    def importance(kernel_ms: Floats) -> Floats:
-        """An error counts by its kernel's share of the net, though more evenly than that."""
-        return np.asarray(np.minimum((kernel_ms + OFFSET_MS) / totals[net_of], 0.1) ** 0.5)
+        `noise` is how far two visits to one net differ, as a fraction.
+        """
+        # Latency is a median over visits, and delays are one-sided.
+        misses = self.log_misses - log_pace
+        usual = np.clip(misses, *np.quantile(misses, (0.07, 0.72)))
+        delays = np.clip(misses - usual, -4 * noise, 4 * noise)
+        ms = self._ms / np.exp(log_pace + delays)[self._net_of]
+        weight = self._importance(self._rough_ms)
+        return [
+            family_row(name, self._features[at], ms[at], weight[at])
+            for name, at in self._members.items()
+        ]
 
-    # A rough fit shows how the pace wandered, which the real one then leaves out.
-    weight = importance(rough := np.nan_to_num(ms))
-    for name, at in chosen.items():
-        some = at[:: len(at) // _ROUGH_KERNELS + 1]
-        row = family_row(name, features[some], ms[some], weight[some], effort=0.15)
-        rough[at] = Cost(row).ms(features[at])
-    misses = np.log(totals / np.bincount(net_of, rough))
-    wander = ndimage.median_filter(misses, min(_PACE_VISITS, len(misses)), mode="mirror")
-    wander -= np.median(wander)
-    # Latency is a median over visits, and delays are one-sided.
-    misses -= wander
-    delays = np.clip(
-        misses - np.clip(misses, *np.quantile(misses, (0.07, 0.72))), -4 * noise, 4 * noise
-    )
-    ms /= np.exp(wander + delays)[net_of]
-    weight = importance(rough)
-    rows = [family_row(name, features[at], ms[at], weight[at]) for name, at in chosen.items()]
-    return rows, np.exp(wander)
+    def _fit_roughly(self) -> Floats:
+        rough_ms = np.nan_to_num(self._ms)
+        weight = self._importance(rough_ms)
+        for name, at in self._members.items():
+            some = at[:: len(at) // _ROUGH_KERNELS + 1]
+            row = family_row(name, self._features[some], self._ms[some], weight[some], effort=0.15)
+            rough_ms[at] = Cost(row).ms(self._features[at])
+        return rough_ms
+
+    def _importance(self, kernel_ms: Floats) -> Floats:
+        """Weighs each kernel's error by its share of its net, though more evenly than that."""
+        share = (kernel_ms + OFFSET_MS) / self._net_ms[self._net_of]
+        return np.asarray(np.minimum(share, 0.1) ** 0.5)
 
 
 def family_row(

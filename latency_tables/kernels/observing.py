@@ -1,8 +1,9 @@
 """Reads a profile of a model as evidence: each node's fate, and each kernel's time."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,8 +13,7 @@ from latency_tables.kernels.features import Described, describe
 from latency_tables.kernels.fusion import TO_BLOCKED, TO_PLAIN, fuse
 from latency_tables.kernels.geometry import does_arithmetic
 from latency_tables.models.graph import ModelGraph
-
-Profile = list[dict[str, Any]]  # of `wire.KernelTime`
+from latency_tables.protocol.messages import KernelTime
 
 
 class Observed(NamedTuple):
@@ -29,21 +29,21 @@ def _shared(known: frozenset[str]) -> frozenset[str]:
     return known
 
 
-def observe(graph: ModelGraph, profile: Profile) -> Observed:
+def observe(graph: ModelGraph, profile: Sequence[KernelTime]) -> Observed:
     place = {node.name: at for at, node in enumerate(graph.nodes)}
-    groups: dict[tuple[int, ...], Profile] = defaultdict(list)
+    groups: dict[tuple[int, ...], list[KernelTime]] = defaultdict(list)
     conversions = defaultdict(list)
     for timed in profile:
-        if members := tuple(sorted(place[name] for name in timed["nodes"] if name in place)):
+        if members := tuple(sorted(place[name] for name in timed.nodes if name in place)):
             groups[members].append(timed)
-        elif timed["kernel"] in (TO_BLOCKED, TO_PLAIN):
-            conversions[timed["kernel"], tuple(timed["shape"])].append(timed["ms"])
+        elif timed.kernel in (TO_BLOCKED, TO_PLAIN):
+            conversions[timed.kernel, tuple(timed.shape)].append(timed.ms)
 
     # A node that is in no kernel was found to be needless.
     fates, node_ms = [Fate(JOINS_PREVIOUS)] * len(graph.nodes), {}
     for members, parts in groups.items():
-        chief = max(parts, key=lambda timed: (timed["kernel"] != "Reshape", timed["ms"]))
-        name, reads, writes = chief["kernel"], chief["reads_blocked"], chief["writes_blocked"]
+        chief = max(parts, key=lambda timed: (timed.kernel != "Reshape", timed.ms))
+        name, reads, writes = chief.kernel, chief.reads_blocked, chief.writes_blocked
 
         def rank(at: int, name: str = name) -> tuple[bool, bool, bool]:
             node = graph.nodes[at]
@@ -52,7 +52,7 @@ def observe(graph: ModelGraph, profile: Profile) -> Observed:
         main = max(members, key=rank)
         for at in members:
             fates[at] = Fate(JOINS_NEXT if at < main else JOINS_PREVIOUS)
-        fates[main], node_ms[main] = Fate(name, reads, writes), sum(each["ms"] for each in parts)
+        fates[main], node_ms[main] = Fate(name, reads, writes), sum(each.ms for each in parts)
 
     seen = []
 

@@ -1,13 +1,11 @@
 """What agents and the server say to each other."""
 
-from collections.abc import Mapping
 from statistics import median
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
 
 from latency_tables.base.identifiers import NAME
-from latency_tables.protocol.released import upgrade_target
 from latency_tables.protocol.target import Precision, Statistic, Target
 
 PROTOCOL = 2
@@ -164,8 +162,3 @@ class ModelRequest(Message):
     inner: bool = False
     batch: int = Field(1, ge=1, le=4096)
     precision: Precision = "fp32"
-
-
-def model_format(target: Mapping[str, Any]) -> str | None:
-    """Of the files that a target runs. torch runs none."""
-    return upgrade_target(dict(target))["abilities"].get("model_format")  # type: ignore[no-any-return]

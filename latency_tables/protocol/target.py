@@ -73,6 +73,9 @@ class Target:
         if any(len(text) > MAX_TEXT_CHARS or re.search(r"[\x00-\x1f]", text) for text in texts):
             raise ValueError(f"a target's texts are single lines of {MAX_TEXT_CHARS} characters")
 
+    def __hash__(self) -> int:
+        return hash(self.id)
+
     @property
     def id(self) -> str:
         """A hash of the settings. Defaults are left out, so a new field changes no existing id."""

@@ -9,7 +9,8 @@ from latency_tables.errors import InputError
 from latency_tables.kernels import OPS
 from pfnas_client.cli import options as o
 from pfnas_client.cli import output as out
-from pfnas_client.cli.connecting import open_device, open_space, settings_for, settings_like
+from pfnas_client.cli.connecting import open_device, open_space
+from pfnas_client.cli.target_options import settings_for, settings_like
 
 
 @o.with_settings

@@ -10,7 +10,7 @@ from latency_tables.errors import InputError
 
 if TYPE_CHECKING:
     from latency_tables import Space, Table
-    from latency_tables.tables.file import AnyTable
+    from latency_tables.tables.interface import LatencyTable
     from pfnas_client.client import Client
 
 # With a server these choose among the targets its agents have offered.
@@ -67,7 +67,7 @@ def open_space(name: str, server: str | None = None) -> "Space":
     return get_space(name)
 
 
-def for_archs(table: "AnyTable", space: "Space | None") -> "Table":
+def for_archs(table: "LatencyTable", space: "Space | None") -> "Table":
     from latency_tables import Table
 
     if space:
@@ -77,7 +77,7 @@ def for_archs(table: "AnyTable", space: "Space | None") -> "Table":
     return table
 
 
-def open_table(name: str, server: str | None) -> "AnyTable":
+def open_table(name: str, server: str | None) -> "LatencyTable":
     from latency_tables.models.loading import is_model_path
     from latency_tables.tables.file import load_table
 
@@ -93,7 +93,7 @@ def open_table(name: str, server: str | None) -> "AnyTable":
 
 def device_table(
     server: str | None, device: str, space: "Space | str", target: dict[str, Any] | None = None
-) -> "AnyTable":
+) -> "LatencyTable":
     """The one that the server answers from."""
     if not server:
         raise InputError(f"--device {device} needs --server")

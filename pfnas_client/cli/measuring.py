@@ -6,16 +6,11 @@ import typer
 
 from pfnas_client.cli import options as o
 from pfnas_client.cli import output as out
-from pfnas_client.cli.connecting import (
-    open_device,
-    open_space,
-    open_table,
-    settings_for,
-    settings_like,
-)
+from pfnas_client.cli.connecting import open_device, open_space, open_table
+from pfnas_client.cli.target_options import settings_for, settings_like
 
 if TYPE_CHECKING:
-    from latency_tables.tables.file import AnyTable
+    from latency_tables.tables.interface import LatencyTable
     from pfnas_client.client import Client
 
 
@@ -76,31 +71,36 @@ def check(
 
     It measures a few nets, with the table's own settings unless told otherwise.
     """
+    import numpy as np
+
+    from latency_tables.base.typed_json import from_json, to_json
     from latency_tables.building import checking
+    from latency_tables.errors import MeasurementError
+    from latency_tables.protocol.target import Target
 
     loaded = open_table(table, server)
-    if server and not device and loaded.target and loaded.target["device"] != "local":
-        device = loaded.target["device"]
+    if server and not device and loaded.target and loaded.target.device != "local":
+        device = loaded.target.device
     settings = settings_like(loaded.target, settings, bool(server))
     with (
         open_device(server, device, settings) as (client, on),
         out.job_progress("Measuring") as show,
     ):
-        predicted, results = _measure_again(loaded, client, on | {"progress": show})
+        nets = loaded.nets_to_check()
+        results = _measure_again(nets, loaded, client, on | {"progress": show})
         known = {
             i: t
             for d in client.devices()
             for i, t in [(d["target_id"], d["target"]), *d["other_targets"].items()]
         }
-    now, then = known[results[0]["target"]], loaded.target or {}
-    changed = {
-        key: [then[key], now[key]]
-        for key in then
-        if key not in ("device", "abilities") and now.get(key, then[key]) != then[key]
-    }
-    for key, (old, new) in changed.items():
-        out.say(f"This is not the table's target: {key} is {new}, and was {old}.")
-    found = checking.judge(predicted, results, tolerance) | {"changed": changed}
+    for net, result in zip(nets, results, strict=True):
+        if result.get("error"):
+            raise MeasurementError(f"{net.label} could not be measured: {result['error']}")
+    now = from_json(Target, known[results[0]["target"]])
+    measured_ms = np.array([result["latency_ms"] for result in results])
+    found = to_json(checking.check_table(loaded, nets, measured_ms, now, tolerance))
+    for problem in found["problems"]:
+        out.say(problem)
     text = (
         f"{table} {'holds' if found['holds'] else 'does not hold'}: mean error "
         f"{found['mean_percent']:.1f}% on {len(results)} nets, "
@@ -113,18 +113,11 @@ def check(
 
 
 def _measure_again(
-    table: "AnyTable", client: "Client", how: dict[str, Any]
-) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """What the table says of a few nets, and what they take now."""
-    from latency_tables import Table
+    nets: list[Any], table: "LatencyTable", client: "Client", how: dict[str, Any]
+) -> list[dict[str, Any]]:
     from latency_tables.building import checking
 
     how |= {"visits": checking.VISITS, "fresh": True}
-    if isinstance(table, Table):
-        nets = checking.nets_to_check(table)
-        return table.results(nets), client.benchmark(table.space, nets, **how)
-    pairs = [
-        (predicted, client.benchmark_model(content, **how))
-        for predicted, content in checking.models_to_check(table)
-    ]
-    return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+    if table.own_space:
+        return client.benchmark(table.own_space, [net.label for net in nets], **how)
+    return [client.benchmark_model(net.model, **how) for net in nets]

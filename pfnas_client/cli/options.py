@@ -39,6 +39,9 @@ ArchFile = Annotated[
     Path | None, typer.Option("--file", help="Archs: one a line, CSV, JSON or JSON Lines.")
 ]
 Output = Annotated[Path, typer.Option("--output", "-o", help="Where to write it.")]
+Force = Annotated[
+    bool, typer.Option("--force", help="Overwrite files that are not latlab's own earlier output.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Resolutions = Annotated[
     str | None, typer.Option(metavar="LIST", help="As in 160,224 or 128:224:4.")

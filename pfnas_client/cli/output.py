@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from latency_tables.base.typed_json import to_json
 from latency_tables.errors import InputError, NotCoveredError
 
 if TYPE_CHECKING:
-    from latency_tables.tables.file import AnyTable
+    from latency_tables.tables.interface import LatencyTable
 
 _LINE_EVERY_S = 5.0
 _LATENCY = ("latency_ms", "low_ms", "high_ms")
@@ -118,7 +119,7 @@ def check_outputs(output: Path, report: Path | None, *inputs: Path) -> None:
         if other.resolve() == output.resolve():
             raise InputError(f"-o {output} would overwrite {other}")
     if report:
-        from latency_tables.exchange.report import require_picture
+        from latency_tables.exchange.pictures import require_picture
 
         require_picture(report)
 
@@ -148,7 +149,7 @@ def write_winners(
             write_whole(folder / f"winner-{name}.json", json.dumps(result["subnet"]).encode())
 
 
-def deliver(table: "AnyTable", output: Path, report: Path | None, as_json: bool) -> None:
+def deliver(table: "LatencyTable", output: Path, report: Path | None, as_json: bool) -> None:
     """Saves a new table and says how good it is."""
     from latency_tables.tables.file import save_table
 
@@ -157,7 +158,7 @@ def deliver(table: "AnyTable", output: Path, report: Path | None, as_json: bool)
         from latency_tables.exchange.report import write_report
 
         write_report(table, report)
-    summary = table.summary()
+    summary = to_json(table.summary())
     sizes, source = summary["resolutions"], summary["source"]
     if sizes:
         span = (
@@ -174,12 +175,14 @@ def deliver(table: "AnyTable", output: Path, report: Path | None, as_json: bool)
     if reused := source.get("reused_blocks"):
         lines.append(f"{reused} blocks were known from an earlier build, and were not timed again")
     if table.target:
-        lines.append(describe_target(table.target))
+        lines.append(table.target.describe())
     if summary["missing_rows"]:
         lines.append(
             f"{summary['missing_rows']} blocks have no number; nets with them are refused."
         )
-    emit(summary | {"path": str(output)}, as_json, "\n".join(lines + _error_lines(table.error)))
+    emit(
+        summary | {"path": str(output)}, as_json, "\n".join(lines + _error_lines(summary["error"]))
+    )
 
 
 def _error_lines(error: dict[str, Any] | None) -> list[str]:
@@ -201,6 +204,7 @@ def _error_lines(error: dict[str, Any] | None) -> list[str]:
         ),
         f"{error['within_5_percent']:.0f}% are within 5%; "
         f"Kendall's tau is {error['kendall_tau']:.3f}.",
+        *error["warnings"],
         *filter(None, [_VERDICTS.get(error["verdict"])]),
     ]
 

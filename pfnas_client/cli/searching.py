@@ -11,14 +11,8 @@ import typer
 from latency_tables.errors import InputError, MeasurementError, excerpt, listing
 from pfnas_client.cli import options as o
 from pfnas_client.cli import output as out
-from pfnas_client.cli.connecting import (
-    device_table,
-    for_archs,
-    open_device,
-    open_space,
-    open_table,
-    settings_like,
-)
+from pfnas_client.cli.connecting import device_table, for_archs, open_device, open_space, open_table
+from pfnas_client.cli.target_options import settings_like
 from pfnas_client.search import SOURCES
 
 if TYPE_CHECKING:

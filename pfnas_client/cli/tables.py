@@ -31,23 +31,17 @@ def predict(
     ] = None,
 ) -> None:
     """Price archs or model files, with a 95% interval. Exits with 1 if a model has no price."""
-    from latency_tables import Table
     from latency_tables.models.graph import read_shapes
 
     loaded = device_table(server, device, table) if device else open_table(table, server)
     if models := o.read_models(archs or [], file, shape):
-        if isinstance(kernels := loaded, Table):
-            raise InputError(
-                f"{table} prices archs of {kernels.space.name}. A model file needs a kernel table: "
-                "latlab build ops -o ops.json"
-            )
         shapes = read_shapes(shape or [])
-        results = out.each_model(models, lambda path: kernels.predict(path, shapes).result())
+        results = out.each_model(models, lambda path: loaded.predict_model(path, shapes).result())
     else:
         family = open_space(space, server) if space else for_archs(loaded, None).space
         nets, places = o.read_archs(family, archs, file)
         priced = loaded.on(family.at(set(nets[:, -1].tolist())))
-        results = priced.results(nets, places)
+        results = [prediction.result() for prediction in priced.predict_archs(nets, places=places)]
         for result in results if per_op else ():
             result["blocks"] = priced.breakdown(result["arch"])
     out.emit_latencies(results, per_op, as_json)
@@ -73,13 +67,13 @@ def fit(
     out.check_outputs(output, report, file)
     family = open_space(space)
     records = read_records(file, family)
-    source = {"file": file.name, "column": column}
     table = fit_table(
         family,
         records.nets,
         records.milliseconds(column, unit),
         o.read_resolutions(resolutions),
-        source,
+        file=file.name,
+        column=column,
     )
     out.deliver(table, output, report, as_json)
 

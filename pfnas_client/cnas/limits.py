@@ -10,7 +10,7 @@ from latency_tables.base.arrays import Floats
 from latency_tables.errors import InputError, excerpt, listing
 from latency_tables.spaces.choices import Encoded
 from latency_tables.spaces.space import Space
-from latency_tables.tables.file import AnyTable
+from latency_tables.tables.interface import LatencyTable
 from pfnas_client.search.costs import Cost
 
 PENALTY = 1e10
@@ -34,7 +34,7 @@ class Limits:
         macs: float | None = None,
         activations: float | None = None,
         memory_mb: float | None = None,
-        latency: Iterable[tuple[AnyTable, float]] = (),
+        latency: Iterable[tuple[LatencyTable, float]] = (),
         weights: Mapping[str, float] | None = None,
     ) -> None:
         self.space = space

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from latency_tables.exchange.report import save_picture
+from latency_tables.exchange.pictures import save_picture
 from pfnas_client.cnas.rounds import Outcome
 
 

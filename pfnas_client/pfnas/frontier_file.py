@@ -13,7 +13,7 @@ import torch
 from latency_tables.base.disk import read_bytes, write_whole
 from latency_tables.errors import InputError, LatlabError
 from latency_tables.spaces.space import Space
-from latency_tables.tables.file import MAX_TABLE_BYTES, parse_table
+from latency_tables.tables.file import MAX_TABLE_BYTES, parse_table, table_bytes
 from pfnas_client.pfnas.controller import Controller
 from pfnas_client.pfnas.frontier import Frontier
 from pfnas_client.search.accuracy import Source, open_accuracy
@@ -31,7 +31,7 @@ def save_frontier(frontier: Frontier, path: str | PathLike[str]) -> None:
     about = {
         "version": VERSION,
         "space": cost.space.spec,
-        "table": cost.table and cost.table.document,
+        "table": cost.table and json.loads(table_bytes(cost.table)),
         "budget_in": cost.kind,
         "anchors": [controller.anchors for controller in frontier.controllers],
     } | {name: getattr(frontier, name) for name in ("budgets", "method", "seed")}

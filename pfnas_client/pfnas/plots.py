@@ -5,13 +5,13 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from latency_tables.exchange.report import save_picture
+from latency_tables.exchange.pictures import save_picture
 from pfnas_client.pfnas.frontier import Frontier, Result
 
 
 def _label(frontier: Frontier) -> str:
     cost = frontier.cost
-    bounded = cost.kind == "latency" and cost.table and cost.table.spread
+    bounded = cost.kind == "latency" and cost.table and cost.table.heading.interval
     return f"{cost.kind} ({cost.unit}{', top of the 95% interval' if bounded else ''})"
 
 

@@ -47,7 +47,8 @@ class Cost:
             column = Counts._fields.index(str(self._count))
             return np.asarray(self.counts(nets)[:, column] * self._factor)
         ms = self.table.priced(nets)
-        upper = ms * self.table.reach(nets, ms) if self.table.spread else ms
+        factors = self.table.interval_factors(nets, ms)
+        upper = ms if factors is None else ms * factors
         return np.nan_to_num(upper, nan=np.inf)
 
     def sample(self, count: int, rng: np.random.Generator) -> Encoded:
@@ -80,7 +81,7 @@ class Cost:
 
     def require_reachable(self, budgets: list[float]) -> None:
         low, high = self(self.ends)
-        bounded = self.kind == "latency" and self.table and self.table.spread
+        bounded = self.kind == "latency" and self.table and self.table.heading.interval
         for budget in budgets:
             if not low <= budget < np.inf:
                 raise InputError(

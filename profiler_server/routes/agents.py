@@ -3,23 +3,18 @@
 import itertools
 import logging
 import time
-from functools import cache, lru_cache
 from typing import Any
 
-import pydantic_core
 import sqlalchemy as sa
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.concurrency import run_in_threadpool
 
-from latency_tables.building.random_nets import for_target
 from latency_tables.errors import ConflictError, ForbiddenError, InputError, LatlabError
 from latency_tables.lowering.model_file import model_bytes
-from latency_tables.network.blocks import Recipe, make_block
 from latency_tables.network.graph import Network
 from latency_tables.protocol import messages
 from profiler_server import benchmarks, devices, queue
-from profiler_server.lab import Lab
 from profiler_server.routes.plumbing import Id, lab_of, make_router, reply
 
 log = logging.getLogger("latlab.server")
@@ -87,43 +82,19 @@ async def lease(request: Request, body: messages.LeaseRequest) -> Response:
     def take() -> bytes | None:
         with lab.database.write() as db:
             leased = queue.lease(db, body.target, body.job, body.max_items, time.time(), lease_s)
-            settings = devices.find(db, body.target).settings
-        return leased and _lease_json(lab, leased, settings)
+            target = devices.target_of(devices.find(db, body.target))
+        if leased is None:
+            return None
+        space = lab.spaces.of_job(leased.job.space, leased.job.space_id)
+        items = [work.item(item_id, target, space) for item_id, work in leased.work.items()]
+        lease = messages.Lease(token=leased.token, lease_s=lease_s, items=items)
+        return lease.model_dump_json().encode()
 
     # Work leased to an agent that died while it waited would sit until the lease expired.
     found = await lab.signals.poll(body.target, has_work, bool, body.wait_s)
     if found and not await request.is_disconnected() and (content := await run_in_threadpool(take)):
         return Response(content, media_type="application/json")
     return Response(status_code=204)
-
-
-@lru_cache(maxsize=8192)
-def _block_json(recipe: Recipe) -> bytes:
-    return pydantic_core.to_json(make_block(recipe).description)
-
-
-def _lease_json(lab: Lab, leased: queue.Leased, target: dict[str, Any]) -> bytes:
-    """A `messages.Lease`, joined from each block's JSON, which is written only once."""
-    space, items = cache(lambda: lab.spaces.of_job(leased.job.space, leased.job.space_id)), []
-    for item in leased.items:
-        head = {"id": item.id, "by_kernel": item.role == "profile"}
-        if isinstance(item.recipe, dict):
-            drawn = item.recipe.get("random") and {
-                "network": for_target(item.label, target).describe()
-            }
-            items.append(
-                pydantic_core.to_json(
-                    head
-                    | (drawn or item.recipe)
-                    | {"kind": "model" if "model" in item.recipe else "network"}
-                )
-            )
-            continue
-        recipes = [Recipe.of(*item.recipe)] if item.recipe else space().parse(item.label).recipes()
-        opening = pydantic_core.to_json(head | {"kind": "network", "inner": bool(item.recipe)})[:-1]
-        items.append(b'%b,"network":[%b]}' % (opening, b",".join(map(_block_json, recipes))))
-    fields = (leased.token.encode(), lab.options.lease_s, b",".join(items))
-    return b'{"token":"%b","lease_s":%r,"items":[%b]}' % fields
 
 
 @router.post("/agent/leases/{token}/heartbeat", status_code=204)

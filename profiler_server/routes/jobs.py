@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from fastapi import Query, Request, Response
 from starlette.concurrency import run_in_threadpool
 
-from profiler_server import benchmarks, devices, orders, queue, spaces, uploads
+from profiler_server import benchmarks, build_requests, devices, queue, spaces, uploads
 from profiler_server.lab import Lab
 from profiler_server.routes.plumbing import Id, Wait, lab_of, make_router, reply
 from profiler_server.routes.shapes import BenchmarkRequest, BuildRequest, JobView, Plan
@@ -74,12 +74,14 @@ async def benchmark(request: Request, body: BenchmarkRequest, wait: Wait = 0) ->
         with lab.database.read() as db:
             known = devices.resolve(db, body.device, body.target, time.time())
         if space:
-            devices.require_fit(space, known.settings)
+            devices.require_fit(space, devices.target_of(known))
             entries = benchmarks.read_entries(space, body.listed())
             asked = benchmarks.Asked(entries, space.name, spaces.id_of(space))
         else:
             model = lab.uploads.find(str(body.model))
-            asked = benchmarks.of_model(*uploads.for_agent(model, body.shapes, known.settings))
+            asked = benchmarks.of_model(
+                *uploads.for_agent(model, body.shapes, devices.target_of(known))
+            )
         target, how = known.id, (body.visits, body.fresh, body.per_op)
         with lab.database.write() as db:
             job = benchmarks.submit(db, target, asked, *how, time.time())
@@ -94,10 +96,10 @@ async def benchmark(request: Request, body: BenchmarkRequest, wait: Wait = 0) ->
 async def build(request: Request, body: BuildRequest, wait: Wait = 0) -> Response:
     """Builds a table on a device. If the same build is under way, this joins it."""
     lab = lab_of(request)
-    order = await run_in_threadpool(orders.prepare, lab, body)
+    order = await run_in_threadpool(build_requests.prepare, lab, body)
     if body.dry_run:
         return reply(order.plan)
-    job_id, resumed = await run_in_threadpool(orders.submit, lab, order)
+    job_id, resumed = await run_in_threadpool(build_requests.submit, lab, order.job)
     lab.plan_soon()
     view = await _follow(lab, job_id, wait) | {"resumed": resumed}
     return reply(view, 200 if wait and _has_ended(view) else 202)

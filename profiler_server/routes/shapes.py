@@ -105,12 +105,19 @@ class ModelView(BaseModel):
     inputs: dict[str, list[int | str] | None]
 
 
+class PlannedRow(BaseModel):
+    row: str = Field(description="A block, or a kernel that a model to cover needs")
+    new: bool = Field(description="Whether it has to be timed")
+
+
 class Plan(BaseModel):
     space: str
     device: str
     target: str
-    rows: list[dict[str, Any]] = Field(description="Each row's description, and whether it is new")
-    seconds: float
+    rows: list[PlannedRow]
+    seconds: float = Field(description="The device's time. Without visit_s, it is only the least")
+    least_visits: int = Field(description="The build makes this many visits, however slow they are")
+    visit_s: float | None = Field(description="What a visit to a whole net has cost on this target")
     extends: str | None = None
 
 

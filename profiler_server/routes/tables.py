@@ -17,7 +17,8 @@ from latency_tables.kernels import OPS
 from latency_tables.spaces.builtin_spaces import is_space
 from latency_tables.spaces.space import Space
 from latency_tables.tables.block_table import Table
-from latency_tables.tables.file import AnyTable, parse_table
+from latency_tables.tables.file import parse_table
+from latency_tables.tables.interface import LatencyTable
 from profiler_server import catalogue
 from profiler_server.lab import Lab
 from profiler_server.routes.plumbing import Id, lab_of, make_router, reply
@@ -101,12 +102,17 @@ def latencies(request: Request, body: LatencyRequest) -> Response:
         lab.refresh()
     table = lab.shelf.load(lab.catalogue.choose(body.device, name, target, body.table)["id"])
     if isinstance(table, Table):
-        return reply({"results": table.on(described or table.space).results(body.listed())})
+        return reply(
+            {"results": [p.result() for p in table.predict_archs(body.listed(), described)]}
+        )
     if body.model:
-        graph = lab.uploads.graph(body.model, body.shapes, table.target["batch"])
+        graph = lab.uploads.graph(
+            body.model, body.shapes, table.target.batch if table.target else 1
+        )
         return reply({"results": [{"model": body.model} | table.predict_model(graph).result()]})
     archs = body.listed()
-    return reply({"results": _for_archs(lab, table.id, described or name, archs).results(archs)})
+    priced = _for_archs(lab, table.id, described or name, archs).predict_archs(archs)
+    return reply({"results": [prediction.result() for prediction in priced]})
 
 
 @router.get("/tables", response_model=list[TableView])
@@ -121,7 +127,7 @@ def current(request: Request) -> Response:
     return reply(_chosen(request))
 
 
-def _store(lab: Lab, table: AnyTable, device: str | None) -> Response:
+def _store(lab: Lab, table: LatencyTable, device: str | None) -> Response:
     if isinstance(table, Table) and not is_space(table.space.name):
         lab.spaces.resolve(table.space.spec)  # so that its name can be used
     with lab.database.write() as db:
@@ -156,7 +162,7 @@ def import_(request: Request, body: ImportRequest, device: Device = None) -> Res
     return _store(lab_of(request), table, device)
 
 
-def _table(request: Request, table_id: str) -> AnyTable:
+def _table(request: Request, table_id: str) -> LatencyTable:
     lab = lab_of(request)
     if all(summary["id"] != table_id for summary in lab.catalogue.summaries):
         lab.refresh()  # another server may have stored it a moment ago
@@ -187,7 +193,7 @@ def export(
 def slots(request: Request, id: Id) -> Response:
     """Each slot's cheapest, mean and dearest block in ms, at the highest resolution."""
     table = _table(request, id)
-    return reply(table.slot_costs() if isinstance(table, Table) else [])
+    return reply(table.chart().bars if isinstance(table, Table) else [])
 
 
 @router.get(

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import sqlalchemy as sa
 from filelock import FileLock
@@ -13,13 +13,14 @@ from sqlalchemy.dialects import postgresql, sqlite
 from latency_tables.base.extras import missing
 from latency_tables.errors import InputError, ServerError
 
-HEAD = "0002"
+HEAD = "0003"
 _MIGRATION_LOCK = 0x6C61746C6162
 
 
 class Database:
     def __init__(self, location: str) -> None:
         """`location` is an SQLAlchemy URL, or the path of an SQLite file."""
+        self.location = location
         try:
             url = sa.make_url(location if "://" in location else f"sqlite:///{location}")
         except (sa.exc.ArgumentError, ValueError):
@@ -37,6 +38,11 @@ class Database:
             self._migrate()
         except (sa.exc.DBAPIError, OSError) as error:
             raise ServerError(f"cannot open {url}: {getattr(error, 'orig', error)}") from None
+
+    @staticmethod
+    def is_outage(error: BaseException | None) -> TypeGuard[Exception]:
+        """Says whether an error means only that the database is away for now."""
+        return isinstance(error, sa.exc.OperationalError | sa.exc.TimeoutError | ServerError)
 
     def read(self) -> sa.Connection:
         return self.engine.connect()

@@ -21,9 +21,9 @@ def test_200_rows_find_the_cliffs_and_the_intervals_cover(space):
     nets, ms = measured(space, 500, seed=1)
     low, high = table.bounds(nets)
     assert mean_error(table.predict_many(nets), ms) == pytest.approx(
-        table.error["mean_percent"], abs=0.3
+        table.error.mean_percent, abs=0.3
     )
-    assert table.error["mean_percent"] < 1.3
+    assert table.error.mean_percent < 1.3
     assert 0.9 < np.mean((low < ms) & (ms < high)) < 0.995
 
 

@@ -10,17 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from latency_tables import LatlabError, cost_matrix, get_space, load_table, save_table
+from latency_tables.base.typed_json import to_json
 from latency_tables.errors import InputError, NotCoveredError
 from latency_tables.spaces.builtin_spaces import space_names
-from latency_tables.spaces.layout import lay_out
-from latency_tables.tables.file import make_table, parse_table, table_bytes
+from latency_tables.tables.file import parse_table, table_bytes
 from tests.support import simulated
-
-
-def exact_table(space):
-    layout = lay_out(space)
-    row_ms = [simulated.true_ms(simulated.make_network([recipe])) for recipe in layout.recipes]
-    return make_table(layout, np.array(row_ms), {"kind": "test"})
+from tests.support.tables import document_of, exact_table, results_of
 
 
 @pytest.mark.parametrize("name", space_names())
@@ -39,14 +34,14 @@ def test_one_prediction_and_many_have_the_same_interval(table):
     arch = table.space.sample(1, seed=0)[0]
     prediction = table.predict(arch.to_dict())
     assert prediction.low_ms < prediction.latency_ms < prediction.high_ms
-    assert prediction.result() == pytest.approx(table.results([arch])[0])
-    assert prediction.arch == arch
-    assert table.results([]) == []
+    assert prediction.result() == pytest.approx(results_of(table, [arch])[0])
+    assert prediction.arch == str(arch)
+    assert results_of(table, []) == []
 
 
 def test_a_table_survives_a_file_and_another_process(table, tmp_path):
     save_table(table, tmp_path / "t.json")
-    assert load_table(tmp_path / "t.json").document == table.document
+    assert document_of(load_table(tmp_path / "t.json")) == document_of(table)
     arch = table.space.largest()
     assert pickle.loads(pickle.dumps(table))(arch) == table(arch)
     assert [path.name for path in tmp_path.iterdir()] == ["t.json"]
@@ -66,7 +61,7 @@ def test_loading_a_table_imports_nothing_but_numpy(table, tmp_path):
 
 def test_a_missing_row_or_resolution_is_never_a_number(table):
     arch = table.space.largest()
-    document = copy.deepcopy(table.document)
+    document = copy.deepcopy(document_of(table))
     document["rows"][table.layout.rows_of(table.space.encode([arch]))[0][4]]["ms"] = None
     holed = parse_table(json.dumps(document))
     for route in (holed.predict, lambda a: holed.predict_many([a])):
@@ -86,8 +81,8 @@ def test_a_bad_encoded_array_is_refused(table, codes):
 
 
 def test_a_newer_format_is_refused_by_name(table):
-    with pytest.raises(InputError, match="latlab-table version 2"):
-        parse_table(json.dumps(table.document | {"version": 2}))
+    with pytest.raises(InputError, match="latlab-table version 3"):
+        parse_table(json.dumps(document_of(table) | {"version": 3}))
 
 
 @pytest.fixture(scope="module")
@@ -110,8 +105,8 @@ def test_a_damaged_file_is_refused_or_still_gives_positive_numbers(small_table, 
     holder[key] = data.draw(st.sampled_from([None, -1, 10**12, "x", [], {}, [[1]], float("nan")]))
     try:
         table = parse_table(json.dumps(document))
-        json.dumps(table.summary(), allow_nan=False)
-        assert all(r["latency_ms"] > 0 for r in table.results(table.space.sample(3, seed=0)))
+        json.dumps(to_json(table.summary()), allow_nan=False)
+        assert all(r["latency_ms"] > 0 for r in results_of(table, table.space.sample(3, seed=0)))
     except LatlabError as error:
         assert str(error)
 
@@ -133,6 +128,6 @@ def test_the_cost_matrix_marks_layers_that_may_be_left_out(table):
 
 def test_a_file_whose_keys_were_sorted_gives_the_same_numbers(table):
     archs = table.space.sample(5, seed=0)
-    resorted = parse_table(json.dumps(table.document, sort_keys=True))
+    resorted = parse_table(json.dumps(document_of(table), sort_keys=True))
     for spell in (str, lambda arch: arch.to_dict()):
         assert list(map(resorted, map(spell, archs))) == list(map(table, archs))

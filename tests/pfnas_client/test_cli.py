@@ -16,6 +16,7 @@ from profiler_server.lab import Options
 from profiler_server.serving import running
 from tests.support import simulated
 from tests.support.processes import latlab, latlab_json, started, until
+from tests.support.tables import document_of, results_of
 
 SMALL = "fbnet-cifar100"
 ARCH = str(get_space("ofa-mbv3-w1.2").smallest())
@@ -62,9 +63,10 @@ def test_a_build_stops_cleanly_resumes_and_is_then_measured_afresh(tmp_path):
     assert latlab_json("devices")[0]["target"]["runtime"] == "onnxruntime"
 
     assert latlab_json("check", first.id, "--tolerance", 200)["holds"]
-    for row in first.document["rows"]:
+    slow = document_of(first)
+    for row in slow["rows"]:
         row["ms"] *= 3
-    (out / "slow.json").write_text(json.dumps(first.document))
+    (out / "slow.json").write_text(json.dumps(slow))
     assert "does not hold" in latlab("check", out / "slow.json", status=1).stdout
 
 
@@ -93,7 +95,7 @@ def test_predict_count_and_sample_keep_the_order_of_their_input(path, table, tmp
         latlab("sample", table.space.name, "-n", 70, "--seed", 1).stdout
     )
     archs = [table.space.parse(ARCH), *table.space.sample(70, seed=1)]
-    assert latlab_json("predict", path, ARCH, "--file", "archs.txt") == table.results(archs)
+    assert latlab_json("predict", path, ARCH, "--file", "archs.txt") == results_of(table, archs)
     counts = latlab_json("count", table.space.name, ARCH, "--file", "archs.txt")
     assert counts == [{"arch": str(arch)} | arch.counts._asdict() for arch in archs]
 

@@ -12,9 +12,9 @@ from pfnas_client.pfnas.controller import blend
 from pfnas_client.pfnas.evaluator import dominates
 from pfnas_client.search import ofa_predictor
 from pfnas_client.search.accuracy import open_accuracy
-from tests.latency_tables.test_table import exact_table
 from tests.support import ofa_package, simulated
 from tests.support.processes import latlab, latlab_json
+from tests.support.tables import exact_table
 
 BUDGETS = [12, 20, 30]
 QUICK = {"samples": 1000, "steps": 40}

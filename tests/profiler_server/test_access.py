@@ -15,6 +15,7 @@ from profiler_server import guard, serving, tokens
 from profiler_server.storage.database import Database
 from tests.support import simulated
 from tests.support.processes import until
+from tests.support.tables import document_of
 
 
 def registration(device):
@@ -97,7 +98,8 @@ def test_a_device_name_that_is_not_plain_is_refused(http, table, name):
     )
     assert (
         http.put(
-            "/tables", json=table.document | {"target": table.target | {"device": name}}
+            "/tables",
+            json=document_of(table) | {"target": to_json(table.target) | {"device": name}},
         ).status_code
         == 422
     )
@@ -122,8 +124,8 @@ def test_what_is_past_a_limit_is_refused(http, table):
             )
             == 422
         )
-    vast = table.document["space"] | {"choices": {"d": {"count": 10**9, "options": [1]}}}
-    assert "1 to 512 choices" in http.put("/tables", json=table.document | {"space": vast}).text
+    vast = document_of(table)["space"] | {"choices": {"d": {"count": 10**9, "options": [1]}}}
+    assert "1 to 512 choices" in http.put("/tables", json=document_of(table) | {"space": vast}).text
 
 
 def test_schemathesis_finds_no_server_error(http, url, table, tmp_path):

@@ -13,6 +13,7 @@ from latency_tables.protocol.messages import PROTOCOL
 from latency_tables.tables.file import table_bytes
 from pfnas_client import Client
 from tests.support import ofa_package, simulated
+from tests.support.tables import document_of, results_of
 
 SPACE = "ofa-mbv3-w1.2"
 
@@ -131,11 +132,11 @@ class TestOnBothDatabases:
         client.benchmark(SPACE, space.sample(10, seed=1), visits=1)
         built = client.build(SPACE, device="sim", seconds=8)
         assert mean_error(built.predict_many(archs), simulated.truth(archs)) < 1
-        assert built.document["source"]["reused_results"] == 10
+        assert document_of(built)["source"]["reused_results"] == 10
 
         one = http.get("/latency", params={"arch": json.dumps(archs[0].to_dict())}).json()
-        assert one == pytest.approx(built.results(archs[:1])[0]) and one["table"] == built.id
-        assert client.latency(archs, "sim", SPACE) == built.results(archs)
+        assert one == pytest.approx(results_of(built, archs[:1])[0]) and one["table"] == built.id
+        assert client.latency(archs, "sim", SPACE) == results_of(built, archs)
         assert client.cost(device="sim", space=SPACE)(archs[0]) == built(archs[0])
         assert len(http.get("/jobs").json()) == 2
         assert client.build(SPACE, seconds=1).id == client.cost().id != built.id
@@ -154,7 +155,7 @@ def test_which_table_answers(http, table):
     def put(table_id, query="", **changes):
         assert (
             http.put(
-                f"/tables{query}", json=table.document | {"id": table_id * 16} | changes
+                f"/tables{query}", json=document_of(table) | {"id": table_id * 16} | changes
             ).status_code
             == 201
         )
@@ -186,14 +187,14 @@ def test_which_table_answers(http, table):
     assert ask(device="other").is_success
     assert ask(device="sim", arch=table.space.smallest().to_dict() | {"r": 96}).status_code == 422
     assert (
-        http.put("/tables", json=table.document | {"id": "a" * 16, "error": None}).status_code
+        http.put("/tables", json=document_of(table) | {"id": "a" * 16, "error": None}).status_code
         == 409
     )
 
 
 def test_tables_go_out_and_come_back_in_other_formats(http, url, table, tmp_path, monkeypatch):
     Client(url).upload(table)
-    assert http.get(f"/tables/{table.id}").json() == table.document
+    assert http.get(f"/tables/{table.id}").json() == document_of(table)
     assert http.get(f"/tables/{table.id}?format=csv").text.startswith("key,block")
     assert http.get(f"/tables/{table.id}?format=xml").status_code == 422
     with zipfile.ZipFile(io.BytesIO(http.get(f"/tables/{table.id}?format=ofa").content)) as archive:

@@ -16,6 +16,7 @@ from latency_tables.tables.file import parse_table
 from pfnas_client import cnas
 from tests.support import kernels, models
 from tests.support.processes import latlab, latlab_json
+from tests.support.tables import document_of
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 RESIDUAL = models.residual("H,W").SerializeToString()
@@ -43,7 +44,7 @@ def test_a_model_is_priced_by_the_kernels_that_really_run(lab):
     assert said.latency_ms == pytest.approx(sum(each["latency_ms"] for each in said.kernels))
     assert said.latency_ms == pytest.approx(ran["latency_ms"], rel=0.1)
     assert said.low_ms < ran["latency_ms"] < said.high_ms
-    assert lab.table.error["mean_percent"] < min(10, lab.table.error["macs_fit_percent"])
+    assert lab.table.error.mean_percent < min(10, lab.table.error.macs_fit_percent)
 
 
 def test_every_interface_gives_the_same_price(lab, tmp_path):
@@ -75,10 +76,10 @@ def test_an_unknown_kernel_is_named_until_another_size_has_covered_it(lab, tmp_p
     before = len(lab.items)
     covered = lab.client.build("ops", **order)
     assert sum(item.by_kernel for item in lab.items[before:]) == 3
-    rows = lab.table.document["rows"]
+    rows = document_of(lab.table)["rows"]
     assert (
-        covered.document["rows"][: len(rows)] == rows
-        and "Sin" in covered.document["source"]["added"]
+        document_of(covered)["rows"][: len(rows)] == rows
+        and "Sin" in document_of(covered)["source"]["added"]
     )
     ran = lab.client.benchmark_model(large, shapes={"ids": [1, 200]}, visits=1)
     assert covered.predict(large, {"ids": [1, 200]}).latency_ms == pytest.approx(
@@ -195,4 +196,4 @@ def test_with_no_table_to_add_to_cover_builds_one_first(lite):
     with pytest.raises(NotCoveredError, match=r"CONV_2D dense \(int8\)"):
         lite.table.predict(content)
     table = lite.client.build("ops", seconds=1, cover=[content], fresh=True)
-    assert table.document["source"]["extends"] != lite.table.id and table(content) > 0
+    assert document_of(table)["source"]["extends"] != lite.table.id and table(content) > 0

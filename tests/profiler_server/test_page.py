@@ -9,6 +9,7 @@ from pfnas_client import Client
 from profiler_server import tokens
 from profiler_server.storage.database import Database
 from tests.support.processes import until
+from tests.support.tables import document_of
 
 
 @pytest.fixture
@@ -39,7 +40,7 @@ def test_the_page_shows_the_lab_prices_an_arch_and_exports(page, url, agent, tab
     page.reload()
     expect(page.locator("#devices")).to_contain_text("<img src=x onerror=alert(1)>")
     expect(page.locator("#jobs")).to_contain_text("5 of 5")
-    expect(page.locator("#scatter circle")).to_have_count(len(table.document["test"]))
+    expect(page.locator("#scatter circle")).to_have_count(len(document_of(table)["test"]))
     expect(page.locator("#bars rect")).to_have_count(len(table.layout.slots))
 
     for text, answer in [("nonsense", "is not an arch"), (str(arch), f"{table(arch):.2f} ms (95%")]:

@@ -1,5 +1,6 @@
 """The queue's rules, on both databases, with the clock in the test's hands."""
 
+import json
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,8 +10,9 @@ from alembic import command, config
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
+from latency_tables.building.work import Work
 from latency_tables.errors import BusyError, InputError
-from latency_tables.protocol.messages import Outcome, Visit
+from latency_tables.protocol.messages import Message, Outcome, Visit
 from profiler_server import devices, queue
 from profiler_server.storage import schema
 from profiler_server.storage.database import Database
@@ -20,7 +22,7 @@ TARGET = simulated.target()
 
 
 def conclude(db, job_id):
-    return sorted(row.label for row in queue.outcomes(db, job_id))
+    return sorted(row.label for row in queue.visit_records(db, job_id))
 
 
 class Queue:
@@ -34,23 +36,16 @@ class Queue:
             return action(db, *arguments, **named)
 
     def submit(self, count):
-        work = [queue.NewItem("bench", str(at)) for at in range(count)]
-        return self.do(
-            queue.submit,
-            work,
-            self.now,
-            kind="benchmark",
-            target_id=TARGET.id,
-            space="s",
-            request={},
-        )
+        work = [Work("bench", str(at)) for at in range(count)]
+        job = queue.NewJob("benchmark", TARGET.id, Message(), None, "s")
+        return self.do(queue.submit, job, work, self.now)
 
     def lease(self, count):
         return self.do(queue.lease, TARGET.id, None, count, self.now, 30)
 
     def report(self, leased, count=None):
         outcomes = [
-            Outcome(item=item.id, visit=Visit(samples_ms=[1.0])) for item in leased.items[:count]
+            Outcome(item=item, visit=Visit(samples_ms=[1.0])) for item in [*leased.work][:count]
         ]
         with self.database.write() as db:
             if job := queue.holder(db, leased.token):
@@ -121,8 +116,8 @@ def test_retries_are_bounded_but_handing_work_back_is_free(q):
     for _ in range(queue.MAX_ATTEMPTS):
         assert q.lease(1)
         q.wait(60)
-    (outcome,) = q.do(queue.outcomes, job)
-    assert outcome.latency_ms is None and "vanished" in outcome.error
+    (outcome,) = q.do(queue.visit_records, job)
+    assert outcome.ms is None and "vanished" in outcome.error
 
 
 def test_cancelling_ends_leases_and_stores_nothing(q):
@@ -130,7 +125,11 @@ def test_cancelling_ends_leases_and_stores_nothing(q):
     leased = q.lease(2)
     q.do(queue.cancel, job)
     q.report(leased)
-    assert (q.job(job).status, q.lease(1), q.do(queue.outcomes, job)) == ("cancelled", None, [])
+    assert (q.job(job).status, q.lease(1), q.do(queue.visit_records, job)) == (
+        "cancelled",
+        None,
+        [],
+    )
 
 
 def test_a_full_queue_refuses_more(q, monkeypatch):
@@ -171,7 +170,7 @@ def test_two_servers_never_lease_one_item_twice(q, database_url):
     def drain(server):
         taken = []
         while leased := server.lease(3):
-            taken += [item.id for item in leased.items]
+            taken += leased.work
             server.report(leased)
         return taken
 
@@ -187,7 +186,8 @@ def test_a_database_of_the_first_schema_keeps_its_jobs(tmp_path):
         settings = config.Config(attributes={"connection": db})
         settings.set_main_option("script_location", "profiler_server.storage:migrations")
         command.upgrade(settings, "0001")
-        db.exec_driver_sql("INSERT INTO targets VALUES ('t', 'i5', '{}', 0, 0, NULL)")
+        target = json.dumps(TARGET.settings())
+        db.exec_driver_sql(f"INSERT INTO targets VALUES ('t', 'i5', '{target}', 0, 0, NULL)")
         columns = "id, kind, target_id, space, status, created_at, total_items, open_items, spent_s"
         values = "'j', 'table', 't', 'fbnet', 'done', 0, 0, 0, 0, '{}'"
         db.exec_driver_sql(f"INSERT INTO jobs ({columns}, request) VALUES ({values})")

@@ -8,10 +8,9 @@ import numpy as np
 
 from device_agents.agent import Agent
 from latency_tables.base.typed_json import from_json, to_json
-from latency_tables.building.block_build import Planner
-from latency_tables.building.evidence import Timing
+from latency_tables.building.block_build import BlockBuild
+from latency_tables.building.visit_log import VisitLog, VisitRecord
 from latency_tables.network import ops
-from latency_tables.network.blocks import make_network
 from latency_tables.network.graph import Network
 from latency_tables.protocol.messages import Outcome, Visit
 from latency_tables.protocol.released import upgrade_target
@@ -45,19 +44,26 @@ def target(device="sim", **changes):
     return from_json(Target, upgrade_target(stored), "target")
 
 
-def run_build(space, seconds, noise=0.01, alter=lambda timing, network: timing, earlier=(), seed=0):
-    """A whole build with no server and no waiting. `alter` may change each timing."""
-    planner, rng = Planner(space, seconds, seed), np.random.default_rng(seed)
-    timings, now = list(earlier), 0.0
-    while work := planner.next_round(timings).work:
-        for role, label, recipe in work:
-            network = make_network([recipe]) if recipe else space.parse(label).network()
-            cost_s = 0.005 if recipe else 0.06
-            ms = true_ms(network, alone=bool(recipe)) * np.exp(rng.normal(0, noise))
-            timing = alter(Timing(role, label, ms, now + cost_s, cost_s), network)
-            timings.append(timing)
-            now = timing.at_s
-    return planner.table(timings, to_json(target())), timings
+def run_build(
+    space, seconds, noise=0.01, alter=lambda visit, network: visit, earlier=(), seed=0, cost_s=0.06
+):
+    """Makes a whole build with no server and no waiting. `alter` may change each visit.
+
+    Returns the table, and what each round expected the whole build to take in seconds.
+    """
+    build, rng = BlockBuild(space, target(), seconds, seed), np.random.default_rng(seed)
+    visits, now, expected_s = list(earlier), 0.0, []
+    while (planned := build.next_round(VisitLog(visits))).work:
+        expected_s.append(planned.expected_s)
+        for role, label, subject in planned.work:
+            is_lone = subject.kind == "block"
+            network = subject.network() if is_lone else space.parse(label).network()
+            cost = cost_s / 12 if is_lone else cost_s
+            ms = true_ms(network, alone=is_lone) * np.exp(rng.normal(0, noise))
+            visit = VisitRecord(role=role, label=label, ms=ms, at_s=now + cost, cost_s=cost)
+            visits.append(alter(visit, network))
+            now = visits[-1].at_s
+    return build.table(VisitLog(visits)), expected_s
 
 
 def build(space, seconds, **how):

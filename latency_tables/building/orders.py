@@ -1,0 +1,108 @@
+"""What a job stores of the build that it is for, and how that becomes a `Build` again."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import Field
+
+from latency_tables.building.visit_log import VisitRecord
+from latency_tables.building.work import Role
+from latency_tables.models.graph import ModelGraph
+from latency_tables.protocol.messages import Message, Upload
+from latency_tables.protocol.target import Target
+from latency_tables.spaces.space import Space
+from latency_tables.tables.interface import LatencyTable
+from latency_tables.tables.kernel_table import KernelTable
+
+if TYPE_CHECKING:
+    from latency_tables.building.build import Build
+
+LoadTable = Callable[[str], LatencyTable]  # It is given a table's id.
+
+
+class BorrowedVisit(Message):
+    """An undisturbed visit that another job made on the same target."""
+
+    role: Role
+    label: str
+    ms: float
+    at_s: float
+
+
+class _Order(Message):
+    seconds: float | None
+    """The device's time to spend, if the user has set it."""
+    seed: int
+    borrowed: list[BorrowedVisit] = Field(default_factory=list)
+
+    def borrowed_visits(self) -> list[VisitRecord]:
+        """Returns the visits that the build's log starts with."""
+        return [VisitRecord(**dict(visit)) for visit in self.borrowed]
+
+    def continued_from(self, table_id: str) -> "BuildOrder | None":
+        """Returns what is left to do once this order has made a table, if anything is."""
+        return None
+
+
+class BlockOrder(_Order):
+    """The build of a block table for the job's space."""
+
+    kind: Literal["blocks"] = "blocks"
+    resolutions: list[int]
+
+    def build(self, target: Target, space: Space | None, load_table: LoadTable) -> "Build":
+        """Returns the build. Builds are imported only here, because SciPy is slow to import."""
+        assert space
+        space = space.at(self.resolutions)
+        return _block_build(space, space.resolutions, target, self.seconds, self.seed)
+
+
+class ModelToCover(Message):
+    """A user's model that a kernel table has to price."""
+
+    upload: Upload
+    graph: list[Any]
+    """This is `ModelGraph.plain()`, so that planning never has to parse a user's file."""
+
+
+class KernelOrder(_Order):
+    """The build of a kernel table, or the extension of one so that it covers some models."""
+
+    kind: Literal["kernels"] = "kernels"
+    base: str | None = None
+    """The id of the table to extend. Without one, a new table is built first."""
+    cover: list[ModelToCover] = Field(default_factory=list)
+
+    def build(self, target: Target, space: Space | None, load_table: LoadTable) -> "Build":
+        """Returns the build. Builds are imported only here, because SciPy is slow to import."""
+        from latency_tables.building.cover_build import CoverBuild
+        from latency_tables.building.kernel_build import KernelBuild
+
+        if self.base is None:
+            return KernelBuild(target, self.seconds, self.seed)
+        base = load_table(self.base)
+        assert isinstance(base, KernelTable)
+        models = [(model.upload, ModelGraph.from_plain(model.graph)) for model in self.cover]
+        return CoverBuild(base, target, models)
+
+    def continued_from(self, table_id: str) -> "BuildOrder | None":
+        if self.cover and self.base is None:
+            return self.model_copy(update={"base": table_id})
+        return None
+
+
+BuildOrder = Annotated[BlockOrder | KernelOrder, Field(discriminator="kind")]
+
+
+@lru_cache(maxsize=8)
+def _block_build(
+    space: Space, _resolutions: tuple[int, ...], target: Target, seconds: float | None, seed: int
+) -> "Build":
+    """Keeps a build between its rounds, since laying out a large space takes seconds.
+
+    The resolutions are part of the key because two spaces are equal whatever theirs are.
+    """
+    from latency_tables.building.block_build import BlockBuild
+
+    return BlockBuild(space, target, seconds, seed)

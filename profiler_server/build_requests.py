@@ -1,0 +1,167 @@
+"""Turns a request for a table into a job, and into the plan that a dry run shows."""
+
+import secrets
+import time
+from typing import NamedTuple
+
+from latency_tables.base.identifiers import KERNEL_TABLE_NAME, digest
+from latency_tables.building.orders import BlockOrder, KernelOrder, ModelToCover
+from latency_tables.errors import InputError
+from latency_tables.kernels.pricing import is_beyond_cover
+from latency_tables.protocol.target import Target
+from latency_tables.spaces.layout import lay_out
+from latency_tables.tables.block_table import describe_block
+from latency_tables.tables.kernel_table import KernelTable
+from profiler_server import devices, queue, reuse, spaces, uploads
+from profiler_server.lab import Lab
+from profiler_server.routes.shapes import BuildRequest, Plan, PlannedRow
+
+_COVER_SECONDS = 5.0  # The reference nets take about this long, and so does each model.
+
+
+class PreparedBuild(NamedTuple):
+    """A request that has been checked against its target."""
+
+    job: queue.NewJob
+    plan: Plan
+
+
+def prepare(lab: Lab, request: BuildRequest) -> PreparedBuild:
+    """Checks a request, and works out what its build would measure."""
+    with lab.database.read() as db:
+        target = devices.target_of(devices.resolve(db, request.device, request.target, time.time()))
+    if isinstance(request.space, str) and request.space.strip().lower() == KERNEL_TABLE_NAME:
+        return _prepare_kernels(lab, request, target)
+    return _prepare_blocks(lab, request, target)
+
+
+def submit(lab: Lab, job: queue.NewJob) -> tuple[str, bool]:
+    """Starts a job, or joins an equal one. Returns its id, and whether it was under way."""
+    with lab.database.write() as db:
+        running = queue.open_with_key(db, job.request_key) if job.request_key else None
+        if running:
+            return running, True
+        return queue.submit(db, job, [], time.time()), False
+
+
+def _prepare_blocks(lab: Lab, request: BuildRequest, target: Target) -> PreparedBuild:
+    from latency_tables.building.block_build import least_effort, require_variety
+
+    if request.cover or request.extends:
+        raise InputError(f"only a kernel table covers models: build {KERNEL_TABLE_NAME!r}")
+    described = lab.spaces.resolve(request.space)
+    space = described.at(request.resolutions)
+    require_variety(space)
+    devices.require_fit(space, target)
+    layout = lay_out(space)
+    with lab.database.read() as db:
+        borrowed = []
+        if not request.fresh:
+            borrowed = reuse.borrowed_visits(db, lab.shelf.load, target.id, layout)
+        lone_visit_s = queue.recent_visit_cost_s(db, target.id, "lone")
+        net_visit_s = queue.recent_visit_cost_s(db, target.id, "fit", "bench")
+
+    known_keys = {visit.label for visit in borrowed if visit.role == "earlier"}
+    rows = [
+        PlannedRow(row=describe_block(recipe), new=key not in known_keys)
+        for recipe, key in zip(layout.recipes, layout.keys, strict=True)
+    ]
+    effort = least_effort(request.seconds, len(rows) - len(known_keys), len(rows))
+    plan = Plan(
+        space=space.name,
+        device=target.device,
+        target=target.id,
+        rows=rows,
+        seconds=effort.seconds_at(lone_visit_s or net_visit_s or 0, net_visit_s or 0),
+        least_visits=effort.lone_visits + effort.net_visits,
+        visit_s=net_visit_s,
+    )
+    order = BlockOrder(
+        resolutions=list(space.resolutions),
+        seconds=request.seconds,
+        seed=secrets.randbits(48),
+        borrowed=borrowed,
+    )
+    key = _request_key(request, target, [space.key, space.resolutions])
+    job = queue.NewJob("table", target.id, order, key, space.name, spaces.id_of(described))
+    return PreparedBuild(job, plan)
+
+
+def _prepare_kernels(lab: Lab, request: BuildRequest, target: Target) -> PreparedBuild:
+    from latency_tables.building.kernel_build import DEFAULT_SECONDS, LEAST_VISITS
+
+    if request.resolutions:
+        raise InputError("a kernel table has no resolutions: it prices any")
+    _require_kernel_timing(target)
+    base = _table_to_extend(lab, request, target) if request.cover else None
+    cover, missing = [], []
+    for wanted in request.cover:
+        upload, _ = uploads.for_agent(lab.uploads.find(wanted.model), wanted.shapes, target)
+        graph = lab.uploads.graph(wanted.model, wanted.shapes, target.batch)
+        cover.append(ModelToCover(upload=upload, graph=graph.plain()))
+        missing += base.missing(graph) if base else []
+    hopeless = [name for name in missing if is_beyond_cover(name)]
+    if hopeless:
+        raise InputError(f"no table can price {hopeless[0]}; measure the model with `latlab bench`")
+
+    with lab.database.read() as db:
+        visit_s = queue.recent_visit_cost_s(db, target.id, "profile", "fit", "bench")
+    if base:
+        least_visits, seconds = 0, _COVER_SECONDS * (1 + len(cover)) if missing else 0.0
+    else:
+        least_visits = LEAST_VISITS
+        seconds = max(request.seconds or DEFAULT_SECONDS, least_visits * (visit_s or 0))
+    base_id = base.id if base else None
+    plan = Plan(
+        space=KERNEL_TABLE_NAME,
+        device=target.device,
+        target=target.id,
+        rows=[PlannedRow(row=name, new=True) for name in dict.fromkeys(missing)],
+        seconds=seconds,
+        least_visits=least_visits,
+        visit_s=visit_s,
+        extends=base_id,
+    )
+    order = KernelOrder(
+        seconds=request.seconds, seed=secrets.randbits(48), base=base_id, cover=cover
+    )
+    key = _request_key(request, target, [base_id, [model.upload.model_dump() for model in cover]])
+    return PreparedBuild(queue.NewJob("table", target.id, order, key, KERNEL_TABLE_NAME), plan)
+
+
+def _request_key(request: BuildRequest, target: Target, subject: object) -> str:
+    """Returns a key that equal requests share, so that the second joins the first one's job."""
+    return digest([target.id, subject, request.seconds, request.fresh])
+
+
+def _require_kernel_timing(target: Target) -> None:
+    if target.abilities.model_format is None:
+        raise InputError(f"a kernel table prices model files, and {target.runtime} runs none")
+    if not target.abilities.times_kernels:
+        raise InputError(
+            f"a kernel table needs the time of each kernel, which {target.runtime} cannot give "
+            f"with {target.backend}; build the table of a space instead"
+        )
+
+
+def _table_to_extend(lab: Lab, request: BuildRequest, target: Target) -> KernelTable | None:
+    """Returns the kernel table that the request names, or else the target's latest, if any."""
+    lab.refresh()
+    table_id = request.extends
+    if table_id is None and not request.fresh:
+        table_id = lab.catalogue.latest_kernel_table(target.id)
+    if table_id is None:
+        return None
+    table = lab.shelf.load(lab.catalogue.find(table_id)["id"])
+    if not isinstance(table, KernelTable):
+        raise InputError(f"table {table_id} is of {table.summary().space}, and no kernel table")
+    differences = [
+        f"{name} is {now}, and was {then}"
+        for name, (then, now) in table.target.differences(target).items()
+    ]
+    if differences:
+        raise InputError(
+            f"table {table_id} is of another target: {'; '.join(differences)}. "
+            "Build a new table, under another name"
+        )
+    return table

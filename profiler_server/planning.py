@@ -1,0 +1,135 @@
+"""Moves builds on. Between two rounds of visits, some server plans the next or makes the table."""
+
+import logging
+import multiprocessing
+import os
+import secrets
+import signal
+import threading
+import time
+from concurrent.futures import (
+    BrokenExecutor,
+    Executor,
+    ProcessPoolExecutor,
+    ThreadPoolExecutor,
+    wait,
+)
+from functools import lru_cache
+
+from pydantic import TypeAdapter
+
+from latency_tables.building.orders import BuildOrder
+from latency_tables.building.visit_log import VisitLog
+from latency_tables.errors import LatlabError
+from profiler_server import catalogue, devices, queue
+from profiler_server.spaces import Spaces
+from profiler_server.storage.database import Database
+from profiler_server.storage.schema import jobs
+
+log = logging.getLogger("latlab.server")
+
+_PLANNER_LEASE_S = 6.0
+_ORDERS: TypeAdapter[BuildOrder] = TypeAdapter(BuildOrder)
+
+
+def planning_pool(own_process: bool) -> Executor:
+    """Returns where planning runs. A process holds up no requests, and a thread starts sooner."""
+    if own_process:
+        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _become_planner)
+    return ThreadPoolExecutor(1)
+
+
+def plan_one(database: Database, pool: Executor) -> queue.Job | None:
+    """Takes the next step of one build that is between rounds. Returns its job, if there is one."""
+    with database.read() as db:
+        if db.scalar(queue.unplanned(time.time())) is None:
+            return None
+    token = secrets.token_hex(8)
+    with database.write() as db:
+        job = queue.claim_planning(db, token, time.time(), time.time() + _PLANNER_LEASE_S)
+    if job is None:
+        return None
+
+    # A process has to open the database for itself, and a thread can share it.
+    shared = database.location if isinstance(pool, ProcessPoolExecutor) else database
+    step = pool.submit(_take_step, shared, job.id, token)
+    while wait([step], _PLANNER_LEASE_S / 3).not_done:
+        with database.write() as db:
+            queue.keep_planning(db, job.id, token, time.time() + _PLANNER_LEASE_S)
+
+    failure = step.exception()
+    if isinstance(failure, BrokenExecutor) or Database.is_outage(failure):
+        raise failure  # This is no fault of the job's, so its lease runs out and it is tried again.
+    if failure:
+        _fail(database, job.id, token, failure)
+    elif step.result():
+        log.info("job %s built table %s", job.id, step.result())
+    return job
+
+
+def _take_step(shared: Database | str, job_id: str, token: str) -> str | None:
+    """Queues a build's next round, or stores its table and returns the table's id.
+
+    It reads and writes the database itself, so that the server never holds a build's visits.
+    """
+    from threadpoolctl import threadpool_limits
+
+    database = _open(shared) if isinstance(shared, str) else shared
+    with database.read() as db:
+        job = queue.find(db, job_id, jobs.c.request)
+        order = _ORDERS.validate_python(job.request)
+        target = devices.target_of(devices.find(db, job.target_id))
+        visits = order.borrowed_visits() + queue.visit_records(db, job_id)
+    space = Spaces(database).of_job(job.space, job.space_id)
+    build = order.build(target, space, catalogue.Shelf(database).load)
+
+    # More threads would spin on after the fit, beside the next measurement.
+    with threadpool_limits(1):
+        planned = build.next_round(VisitLog(visits))
+        if planned.work:
+            with database.write() as db:
+                if queue.keep_planning(db, job_id, token, 0.0):
+                    queue.start_round(db, job_id, planned.work, planned.expected_s, time.time())
+            return None
+        with database.read() as db:
+            visits = order.borrowed_visits() + queue.visit_records(db, job_id, with_kernels=True)
+        table = build.table(VisitLog(visits))
+
+    with database.write() as db:
+        if not queue.keep_planning(db, job_id, token, 0.0):
+            return None
+        catalogue.store(db, table, None, time.time())
+        remainder = order.continued_from(table.id)
+        if remainder:
+            queue.plan_again(db, job_id, remainder)
+        else:
+            queue.finish(db, job_id, "done", result={"table": table.id})
+    return table.id
+
+
+def _fail(database: Database, job_id: str, token: str, failure: BaseException) -> None:
+    is_expected = isinstance(failure, LatlabError)
+    log.warning("job %s failed: %s", job_id, failure, exc_info=None if is_expected else failure)
+    with database.write() as db:
+        if queue.keep_planning(db, job_id, token, 0.0):
+            queue.finish(db, job_id, "failed", error=str(failure) if is_expected else repr(failure))
+
+
+@lru_cache(maxsize=1)
+def _open(location: str) -> Database:
+    return Database(location)
+
+
+def _become_planner() -> None:
+    """Sets up the planning process: it yields to measurements, and it ends with its server."""
+
+    def end_with_server() -> None:
+        server = multiprocessing.parent_process()
+        if server:
+            server.join()
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(os, "nice"):
+        os.nice(10)
+    threading.Thread(target=end_with_server, daemon=True).start()
