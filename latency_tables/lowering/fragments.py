@@ -1,42 +1,50 @@
-"""A piece of ONNX graph as plain JSON, with one input, one output and no values for its weights."""
+"""Builds a fragment: a piece of ONNX graph that a network can hold as one `Exported` op."""
 
-import json
-from collections.abc import Sequence
-from math import prod
 from typing import Any
 
 import numpy as np
 
+from latency_tables.network.fragment_format import SOURCE as SOURCE
+from latency_tables.network.fragment_format import (
+    FragmentConstant,
+    FragmentGraph,
+    FragmentNode,
+    FragmentWeight,
+)
 from latency_tables.network.ops import Exported, Shape
-
-SOURCE = "x"
 
 
 class Fragment:
-    """Collects nodes. Each method gives the name of the tensor that it adds."""
+    """Collects a fragment's nodes and tensors. The fragment's input is named `SOURCE`."""
 
     def __init__(self, opset: int = 17) -> None:
         self.opset = opset
-        self.nodes: list[tuple[str, Sequence[str], Sequence[str], dict[str, Any]]] = []
-        self._weights: list[tuple[str, Shape, float]] = []
-        self._constants: list[tuple[str, str, Shape, list[Any]]] = []
+        self.nodes: list[FragmentNode] = []
+        self._weights: list[FragmentWeight] = []
+        self._constants: list[FragmentConstant] = []
 
     def node(self, kind: str, *inputs: str, **attributes: Any) -> str:
-        self.nodes.append((kind, inputs, [f"t{len(self.nodes)}"], attributes))
-        return self.nodes[-1][2][0]
+        """Adds an ONNX node that has one output, and returns that output's name."""
+        output = f"t{len(self.nodes)}"
+        self.nodes.append(FragmentNode(kind, inputs, [output], attributes))
+        return output
 
     def weight(self, shape: Shape, scale: float = 0.2, positive: bool = False) -> str:
-        """Generated around zero with the spread `scale` or, if `positive`, above one."""
-        rounded = float(f"{scale:.2g}")
-        self._weights.append((f"w{len(self._weights)}", shape, -rounded if positive else rounded))
-        return self._weights[-1][0]
+        """Adds weights, and returns their name.
+
+        They will be generated with the spread `scale`: around zero, or above one if `positive`.
+        """
+        name, rounded = f"w{len(self._weights)}", float(f"{scale:.2g}")
+        self._weights.append(FragmentWeight(name, shape, -rounded if positive else rounded))
+        return name
 
     def constant(self, values: Any, dtype: str = "int64") -> str:
-        array, name = np.asarray(values, dtype), f"c{len(self._constants)}"
-        self._constants.append((name, dtype, array.shape, array.ravel().tolist()))
+        """Adds a tensor with exactly these values, and returns its name."""
+        name, array = f"c{len(self._constants)}", np.asarray(values, dtype)
+        self._constants.append(FragmentConstant(name, dtype, array.shape, array.ravel().tolist()))
         return name
 
     def op(self, result: str, shape: Shape, macs: int = 0) -> Exported:
-        parts = {"nodes": self.nodes, "weights": self._weights, "constants": self._constants}
-        text = json.dumps({"opset": self.opset, "result": result} | parts, separators=(",", ":"))
-        return Exported(text, shape, sum(prod(weight[1]) for weight in self._weights), macs)
+        """Returns the finished op, whose output is the tensor named `result` and has that shape."""
+        graph = FragmentGraph(self.opset, result, self.nodes, self._weights, self._constants)
+        return Exported(graph.text(), shape, graph.weight_count, macs)

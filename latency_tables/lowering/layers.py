@@ -1,62 +1,50 @@
-"""A network as the flat list of weighted layers that every lowering starts from."""
+"""Turns a network into the flat list of layers, with their weights, that each lowering writes."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from math import prod, sqrt
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from latency_tables.errors import InputError
+from latency_tables.lowering.constants import Constant
 from latency_tables.network import ops
 from latency_tables.network.graph import Network
 from latency_tables.network.ops import Shape
 
 Array = NDArray[np.float32]
-# Named `<block number>.<node>.<weight|bias|running_mean|running_var>`, shaped as in torch.
+# Tensors are shaped as in torch, and named `<block number>.<node>.<part>`. The parts are `weight`,
+# `bias`, `running_mean` and `running_var`.
 Weights = Mapping[str, Array]
 
 INPUT = "input"
-_CLAMPS = (ops.Activation("relu"), ops.Activation("relu6"))
+_RELUS = (ops.Activation("relu"), ops.Activation("relu6"))
 
-# Timing needs no particular values, so generated weights repeat this. A prime length keeps the
-# rows of a kernel distinct; a short one lets a model compress a hundredfold on its way to a phone.
-_PATTERN = np.random.default_rng(0).standard_normal(4093).astype(np.float32)
-_PATTERN -= _PATTERN.mean()
-
-
-@dataclass(frozen=True)
-class Tensor:
-    """Weights, either given or generated on demand so that they are written only once."""
-
-    shape: Shape
-    given: Array | None = None
-    scale: float = 1.0
-
-    def values(self) -> Array:
-        if self.given is not None:
-            return self.given
-        size = prod(self.shape)
-        return np.tile(self.period(), size // len(_PATTERN) + 1)[:size].reshape(self.shape)
-
-    def period(self) -> Array:
-        """Values that, repeated, fill the tensor."""
-        return _PATTERN * np.float32(self.scale) if self.given is None else self.given.ravel()
+# Generated weights keep activations near 1 at any depth. So they make up for what an activation
+# function removes, and they damp a branch that is added to another.
+_GAIN_BEFORE_ACTIVATION = 1.4
+_GAIN_BEFORE_SUM = 0.5
+_BIAS_SCALE = 0.2
 
 
 @dataclass(frozen=True)
 class Layer:
-    name: str  # also the name of its output
+    """One node of a network, which refers to tensors by names that are unique in the network."""
+
+    name: str
+    """This is also the name of its output."""
     op: ops.Op
     inputs: tuple[str, ...]
-    x: Shape  # of the first input
-    y: Shape
-    weight: Tensor | None = None
-    bias: Tensor | None = None
+    input_shape: Shape
+    """The shape of its first input."""
+    output_shape: Shape
+    weight: Constant | None = None
+    bias: Constant | None = None
 
     def refusal(self, runtime: str) -> InputError:
+        """Returns the error for a lowering that cannot write this layer."""
         if isinstance(self.op, ops.Exported):
             return InputError(
                 f"a block exported from a torch module runs as ONNX, not on {runtime}"
@@ -65,99 +53,128 @@ class Layer:
 
 
 def unrolled(network: Network) -> list[Layer]:
-    """Every node of every block, with no weights yet."""
+    """Returns a layer for every node of every block, with no weights yet."""
     layers: list[Layer] = []
     for number, block in enumerate(network.blocks):
-        names = [layers[-1].name if layers else INPUT]
-        for node, x, y in block.walk():
-            names.append(f"{number}.{node.name}")
-            layers.append(Layer(names[-1], node.op, tuple(names[t] for t in node.inputs), x, y))
+        tensor_names = [layers[-1].name if layers else INPUT]
+        for node, input_shape, output_shape in block.walk():
+            name = f"{number}.{node.name}"
+            inputs = tuple(tensor_names[tensor] for tensor in node.inputs)
+            layers.append(Layer(name, node.op, inputs, input_shape, output_shape))
+            tensor_names.append(name)
     return layers
 
 
-def sole_readers(layers: list[Layer]) -> dict[str, Layer]:
-    """The layer that reads each tensor, where only one does."""
-    uses = Counter(name for layer in layers for name in layer.inputs)
-    return {name: layer for layer in layers for name in layer.inputs if uses[name] == 1}
-
-
-def pieces(period: NDArray[Any], size: int) -> list[bytes]:
-    """Byte strings that, joined, are `size` elements of the repeated period."""
-    whole, rest = divmod(size, len(period))
-    return [period.tobytes()] * whole + [period[:rest].tobytes()]
-
-
-def fused(layers: list[Layer], hosts: tuple[type[ops.Op], ...]) -> Iterator[tuple[Layer, Layer]]:
-    """Each layer with the last layer it stands for: itself, or the ReLU that it absorbs."""
-    reader, absorbed = sole_readers(layers), set()
-    for layer in layers:
-        following = reader.get(layer.name)
-        if layer.name in absorbed:
-            continue
-        if following and isinstance(layer.op, hosts) and following.op in _CLAMPS:
-            absorbed.add(following.name)
-            yield layer, following
-        else:
-            yield layer, layer
-
-
 def folded(network: Network, weights: Weights | None = None) -> list[Layer]:
-    """Layers for inference: BN is folded away, and every convolution has a weight and a bias."""
+    """Returns the layers for inference, with the given weights or with generated ones.
+
+    Each batch norm is folded into the convolution before it, or else becomes a depthwise
+    convolution. Every convolution then has a bias.
+    """
     layers = unrolled(network)
-    reader = sole_readers(layers)
-    merged: dict[str, str] = {}
+    if not layers:
+        raise InputError("this network holds no op, so there is no model to write")
+    readers = _sole_readers(layers)
+    folded_into: dict[str, str] = {}  # The name of each folded norm's convolution.
     result = []
     for layer in layers:
-        if layer.name in merged:
+        if layer.name in folded_into:
             continue
-        layer = replace(layer, inputs=tuple(merged.get(name, name) for name in layer.inputs))
-        norm = None
+        layer = replace(layer, inputs=tuple(folded_into.get(name, name) for name in layer.inputs))
+        reader, norm = readers.get(layer.name), None
         if isinstance(layer.op, ops.BatchNorm):
-            norm, layer = layer, replace(layer, op=ops.Conv(layer.x[0], groups=layer.x[0]))
-        elif isinstance(layer.op, ops.Conv):
-            following = reader.get(layer.name)
-            if following and isinstance(following.op, ops.BatchNorm):
-                norm, merged[following.name] = following, layer.name
-        if isinstance(layer.op, ops.Conv | ops.Linear):
+            norm, layer = layer, _as_convolution(layer)
+        elif isinstance(layer.op, ops.Conv) and reader and isinstance(reader.op, ops.BatchNorm):
+            norm, reader = reader, readers.get(reader.name)
+            folded_into[norm.name] = layer.name
+        if isinstance(layer.op, ops.Conv | ops.Linear | ops.MatMul | ops.LayerNorm):
             if weights is None:
-                layer = _generated(layer, reader.get((norm or layer).name))
+                layer = _with_generated_weights(layer, reader)
             else:
-                layer = _loaded(layer, norm, weights)
+                layer = _with_given_weights(layer, norm, weights)
         result.append(layer)
     return result
 
 
-def _generated(layer: Layer, reader: Layer | None) -> Layer:
-    # Keep activations near 1: make up for what an activation removes, and damp residual branches.
-    op = reader.op if reader else None
-    gain = (
-        1.4
-        if isinstance(op, ops.Activation | ops.Polynomial)
-        else 0.5
-        if isinstance(op, ops.Add)
-        else 1.0
-    )
-    shape = layer.op.weights(layer.x)["weight"]
-    weight = Tensor(shape, scale=gain / sqrt(prod(shape[1:])))
-    return replace(layer, weight=weight, bias=Tensor(shape[:1], scale=0.2))
+def with_fused_relus(
+    layers: list[Layer], hosts: tuple[type[ops.Op], ...]
+) -> Iterator[tuple[Layer, Layer | None]]:
+    """Yields each layer with the ReLU or ReLU6 that it absorbs, or with None.
+
+    Only ops of the types in `hosts` absorb one. An absorbed layer is not yielded again.
+    """
+    readers, absorbed = _sole_readers(layers), set()
+    for layer in layers:
+        if layer.name in absorbed:
+            continue
+        reader = readers.get(layer.name)
+        if reader and isinstance(layer.op, hosts) and reader.op in _RELUS:
+            absorbed.add(reader.name)
+            yield layer, reader
+        else:
+            yield layer, None
 
 
-def _loaded(layer: Layer, norm: Layer | None, weights: Weights) -> Layer:
-    def get(name: str, shape: Shape) -> Array:
-        if name not in weights or tuple(weights[name].shape) != shape:
-            raise InputError(f"the weights need a tensor {name!r} of shape {shape}")
-        return np.asarray(weights[name], dtype=np.float32)
+def _sole_readers(layers: list[Layer]) -> dict[str, Layer]:
+    """Returns the layer that reads each tensor, for the tensors that are read only once."""
+    uses = Counter(name for layer in layers for name in layer.inputs)
+    return {name: layer for layer in layers for name in layer.inputs if uses[name] == 1}
 
-    shapes = layer.op.weights(layer.x)
-    shape, channels = shapes["weight"], shapes["weight"][:1]
-    alone = norm is not None and norm.name == layer.name
-    weight = np.ones(shape, np.float32) if alone else get(f"{layer.name}.weight", shape)
-    bias = get(f"{layer.name}.bias", channels) if "bias" in shapes else np.zeros(channels, "f4")
+
+def _as_convolution(norm: Layer) -> Layer:
+    if len(norm.input_shape) != 3:
+        raise InputError(f"a batch norm needs an image, and its input has shape {norm.input_shape}")
+    channels = norm.input_shape[0]
+    return replace(norm, op=ops.Conv(channels, groups=channels))
+
+
+def _with_generated_weights(layer: Layer, reader: Layer | None) -> Layer:
+    """Returns the layer with weights that suit the layer which reads its output."""
+    shapes = layer.op.weights(layer.input_shape)
+    shape = shapes["weight"]
+    if isinstance(layer.op, ops.LayerNorm):
+        weight = Constant.generated(shape, _BIAS_SCALE, positive=True)
+    else:
+        weight = Constant.generated(shape, _gain(reader) / sqrt(prod(shape[1:])))
+    has_bias = "bias" in shapes or isinstance(layer.op, ops.Conv)
+    bias = Constant.generated(shape[:1], _BIAS_SCALE) if has_bias else None
+    return replace(layer, weight=weight, bias=bias)
+
+
+def _gain(reader: Layer | None) -> float:
+    if reader and isinstance(reader.op, ops.Activation | ops.Polynomial):
+        return _GAIN_BEFORE_ACTIVATION
+    if reader and isinstance(reader.op, ops.Add):
+        return _GAIN_BEFORE_SUM
+    return 1.0
+
+
+def _with_given_weights(layer: Layer, norm: Layer | None, weights: Weights) -> Layer:
+    """Returns the layer with its tensors from `weights`, and with the batch norm folded in."""
+    shapes = layer.op.weights(layer.input_shape)
+    shape = shapes["weight"]
+    if norm and norm.name == layer.name:  # The convolution stands for a batch norm alone.
+        weight = np.ones(shape, np.float32)
+    else:
+        weight = _given(weights, f"{layer.name}.weight", shape)
+    if "bias" in shapes:
+        bias = _given(weights, f"{layer.name}.bias", shape[:1])
+    elif isinstance(layer.op, ops.Conv):
+        bias = np.zeros(shape[:1], np.float32)
+    else:
+        return replace(layer, weight=Constant.of(weight))
     if norm and isinstance(norm.op, ops.BatchNorm):
         gamma, beta, mean, variance = (
-            get(f"{norm.name}.{part}", channels)
+            _given(weights, f"{norm.name}.{part}", shape[:1])
             for part in ("weight", "bias", "running_mean", "running_var")
         )
         factor = gamma / np.sqrt(variance + np.float32(norm.op.eps))
-        weight, bias = weight * factor[:, None, None, None], (bias - mean) * factor + beta
-    return replace(layer, weight=Tensor(shape, weight), bias=Tensor(channels, bias))
+        weight = weight * factor[:, None, None, None]
+        bias = (bias - mean) * factor + beta
+    return replace(layer, weight=Constant.of(weight), bias=Constant.of(bias))
+
+
+def _given(weights: Weights, name: str, shape: Shape) -> Array:
+    if name not in weights or tuple(weights[name].shape) != shape:
+        raise InputError(f"the weights need a tensor {name!r} of shape {shape}")
+    return np.asarray(weights[name], dtype=np.float32)

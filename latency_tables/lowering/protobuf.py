@@ -1,44 +1,61 @@
-"""Protobuf's wire format, for the two jobs where its library would copy every weight."""
+"""Protobuf's wire format, for the two jobs in which its library would copy every weight.
+
+A message is a series of fields. Each starts with a key, which is its number times eight plus its
+wire type. Keys and lengths are varints: seven bits to a byte, lowest first, with the top bit set
+in every byte but the last.
+"""
 
 _LARGE_BYTES = 2**16
 _VARINT, _DELIMITED = 0, 2
-_FIXED_BYTES = {1: 8, 5: 4}
+_BYTES_BY_FIXED_TYPE = {1: 8, 5: 4}
+_MAX_VARINT_BYTES = 10
 
 
 def field_header(field: int, size: int) -> bytes:
-    """The bytes that open a length-delimited field, whose number is under 16."""
+    """Returns the bytes that open a field of `size` bytes. The field's number is under 16."""
     header = bytearray([field << 3 | _DELIMITED])
-    while size > 127:
-        header.append(size & 127 | 128)
+    while size > 0x7F:
+        header.append(size & 0x7F | 0x80)
         size >>= 7
-    return bytes([*header, size])
+    header.append(size)
+    return bytes(header)
 
 
 def without_large(message: memoryview, path: tuple[int, ...]) -> bytes:
-    """Leaves out the large values of the field at `path`. IndexError means that it is damaged."""
-    kept, start, at = [], 0, 0
-    while at < len(message):
-        began, (key, at) = at, _varint(message, at)
-        if key & 7 not in (_VARINT, _DELIMITED):
-            at += _FIXED_BYTES.get(key & 7, len(message))
-            continue
-        size, at = _varint(message, at)
-        if key & 7 == _VARINT:
-            continue
-        at += size
-        if key >> 3 == path[0] and size > _LARGE_BYTES and at <= len(message):
-            kept.append(bytes(message[start:began]))
-            start = at
-            if path[1:]:
-                inner = without_large(message[at - size : at], path[1:])
-                kept += [field_header(path[0], len(inner)), inner]
-    return b"".join([*kept, message[start:]])
+    """Returns a copy of a message in which one nested field has lost its large values.
+
+    `path` holds the field's number at each level of nesting. The bytes that are left out are never
+    read. A damaged message may raise an IndexError.
+    """
+    kept: list[bytes] = []
+    copied_up_to = position = 0
+    while position < len(message):
+        field_start = position
+        key, position = _read_varint(message, position)
+        number, wire_type = key >> 3, key & 7
+        if wire_type == _VARINT:
+            _, position = _read_varint(message, position)
+        elif wire_type != _DELIMITED:
+            # After an unknown type, the rest is kept for protobuf's own parser to judge.
+            position += _BYTES_BY_FIXED_TYPE.get(wire_type, len(message))
+        else:
+            size, value_start = _read_varint(message, position)
+            position = value_start + size
+            if number == path[0] and size > _LARGE_BYTES and position <= len(message):
+                kept.append(bytes(message[copied_up_to:field_start]))
+                copied_up_to = position
+                if len(path) > 1:
+                    inner = without_large(message[value_start:position], path[1:])
+                    kept += [field_header(number, len(inner)), inner]
+    return b"".join([*kept, message[copied_up_to:]])
 
 
-def _varint(message: memoryview, at: int) -> tuple[int, int]:
+def _read_varint(message: memoryview, start: int) -> tuple[int, int]:
+    """Returns the varint that begins at `start`, and the position after it."""
     value = 0
-    for place in range(10):
-        value |= (message[at + place] & 127) << 7 * place
-        if message[at + place] < 128:
-            return value, at + place + 1
-    raise IndexError
+    for place in range(_MAX_VARINT_BYTES):
+        byte = message[start + place]
+        value |= (byte & 0x7F) << 7 * place
+        if byte < 0x80:
+            return value, start + place + 1
+    raise IndexError("a varint does not end")

@@ -1,126 +1,142 @@
-"""Packs tensors and operators into a TFLite flatbuffer, through LiteRT's schema."""
+"""Collects tensors and operators, and packs them as a TFLite file through LiteRT's schema."""
 
-from collections.abc import Iterator
-from math import prod
-from typing import Any
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
-from numpy.typing import NDArray
 
-from latency_tables.lowering.layers import pieces
+from latency_tables.lowering.constants import Constant, require_fits_in_file, streamed
 from latency_tables.network.ops import Shape
 
+SCHEMA_VERSION = 3
 _TYPES = {
     "float32": schema.TensorType.FLOAT32,
     "int8": schema.TensorType.INT8,
     "int32": schema.TensorType.INT32,
 }
-_ALIGNMENT = 16  # the schema asks for it, and its generated packer does not provide it
+_MAX_OLD_OPERATOR_CODE = 127  # The schema's first field for an operator's code is one signed byte.
+_ALIGNMENT = 16  # The schema asks for this, but its generated packer does not provide it.
+_VECTOR_LENGTH = struct.Struct("<I")
+_TAIL_BYTES = 128  # XNNPACK's kernels may read this far past the end of a tensor.
 
-Quantisation = tuple[NDArray[np.float32], int, int]  # scales, zero point, axis
+
+class Quantisation(NamedTuple):
+    """How a tensor's integers stand for real numbers."""
+
+    scale: float
+    zero: int = 0
+    channels: int = 1
+    """How many times the scale is listed: once, or once for each channel along `axis`."""
+    axis: int = 0
 
 
 class TfliteFile:
+    """A model under construction. Methods that add a tensor return its index."""
+
     def __init__(self) -> None:
+        self.input = self.output = 0
         self._tensors: list[Any] = []
         self._operators: list[Any] = []
-        self._codes: dict[tuple[int, int], int] = {}
-        self._data: list[tuple[NDArray[Any], int]] = []  # values that repeat, and how many in all
-        self.source = self.result = 0
+        self._code_indices: dict[tuple[int, int], int] = {}  # The keys are (code, version).
+        self._constants: list[Constant] = []
 
     def shape(self, tensor: int) -> Shape:
-        return tuple(self._tensors[tensor].shape.tolist())
+        return tuple(self._tensors[tensor].shape)
 
     def tensor(
         self, name: str, shape: Shape, dtype: str, quantisation: Quantisation | None = None
     ) -> int:
-        tensor = schema.TensorT()
-        tensor.name, tensor.shape, tensor.type = name, np.array(shape, np.int32), _TYPES[dtype]
+        """Adds a tensor that has no stored values."""
+        tensor = schema.TensorT(shape=list(shape), type=_TYPES[dtype], name=name)
         if quantisation:
-            scales, zero, axis = quantisation
-            tensor.quantization = q = schema.QuantizationParametersT()
-            q.scale, q.quantizedDimension = scales, axis
-            q.zeroPoint = np.full(len(scales), zero, np.int64)
+            # These views take no memory, however many channels there are.
+            count = quantisation.channels
+            tensor.quantization = schema.QuantizationParametersT(
+                scale=np.broadcast_to(np.float32(quantisation.scale), count),
+                zeroPoint=np.broadcast_to(np.int64(quantisation.zero), count),
+                quantizedDimension=quantisation.axis,
+            )
         self._tensors.append(tensor)
         return len(self._tensors) - 1
 
     def constant(
-        self,
-        name: str,
-        period: NDArray[Any],
-        shape: Shape | None = None,
-        quantisation: Quantisation | None = None,
+        self, name: str, constant: Constant, quantisation: Quantisation | None = None
     ) -> int:
-        shape = period.shape if shape is None else shape
-        index = self.tensor(name, shape, period.dtype.name, quantisation)
-        self._data.append((period.ravel(), prod(shape)))
-        self._tensors[index].buffer = len(self._data)  # buffer 0 stays empty
+        """Adds a tensor with its values."""
+        index = self.tensor(name, constant.shape, constant.dtype.name, quantisation)
+        self._constants.append(constant)
+        self._tensors[index].buffer = len(self._constants)  # Buffer 0 is always empty.
         return index
 
     def operator(
-        self,
-        kind: str,
-        inputs: list[int],
-        output: int,
-        options: str | None = None,
-        version: int = 1,
-        **fields: Any,
+        self, kind: str, inputs: Sequence[int], output: int, options: Any = None, version: int = 1
     ) -> int:
-        operator = schema.OperatorT()
+        """Adds an operator, and returns its output. `options` is such as a `schema.AddOptionsT`."""
         code = getattr(schema.BuiltinOperator, kind), version
-        operator.opcodeIndex = self._codes.setdefault(code, len(self._codes))
-        operator.inputs, operator.outputs = np.array(inputs, np.int32), np.array([output], np.int32)
-        if options:
-            operator.builtinOptionsType = getattr(schema.BuiltinOptions, options)
-            operator.builtinOptions = getattr(schema, f"{options}T")(**fields)
+        code_index = self._code_indices.setdefault(code, len(self._code_indices))
+        operator = schema.OperatorT(opcodeIndex=code_index, inputs=list(inputs), outputs=[output])
+        if options is not None:
+            options_name = type(options).__name__.removesuffix("T")
+            operator.builtinOptionsType = getattr(schema.BuiltinOptions, options_name)
+            operator.builtinOptions = options
         self._operators.append(operator)
         return output
 
     def outline(self) -> Any:
-        """A `ModelT` whose buffers hold only their first values: to be read, and not run."""
-        model = schema.ModelT()
-        model.version, model.description = 3, "latlab"
-        model.buffers = [schema.BufferT(), *(schema.BufferT(p.view("u1")) for p, _ in self._data)]
-        model.operatorCodes = [
-            schema.OperatorCodeT(min(code, 127), None, version, code)
-            for code, version in self._codes
-        ]
-        edges = [self.source], [self.result]
-        model.subgraphs = [schema.SubGraphT(self._tensors, *edges, self._operators)]
+        """Returns a `ModelT` whose buffers hold only their periods. It can be read, not run."""
+        model = self._without_buffers()
+        periods = (constant.period().view(np.uint8) for constant in self._constants)
+        model.buffers = [schema.BufferT(), *map(schema.BufferT, periods)]
         return model
 
     def pieces(self) -> Iterator[bytes]:
-        return iter([self.pack()])
+        """Returns the file in pieces."""
+        return file_pieces(self._without_buffers(), self._constants)
 
     def pack(self) -> bytes:
-        return packed(self.outline(), [pieces(*data) for data in self._data])
+        """Returns the whole file."""
+        return b"".join(self.pieces())
+
+    def _without_buffers(self) -> Any:
+        codes = [
+            schema.OperatorCodeT(min(code, _MAX_OLD_OPERATOR_CODE), None, version, code)
+            for code, version in self._code_indices
+        ]
+        graph = schema.SubGraphT(self._tensors, [self.input], [self.output], self._operators)
+        return schema.ModelT(SCHEMA_VERSION, codes, [graph], description="latlab")
 
 
-def packed(model: Any, contents: list[list[Any]]) -> bytes:
-    """A `ModelT` as a file. `contents` are the pieces of each buffer but the first, empty one."""
-    sizes = [sum(map(len, data)) for data in contents]
-    builder = flatbuffers.Builder(sum(sizes) + 1024 * len(model.subgraphs[0].tensors) + 2**16)
-    model.buffers = [schema.BufferT(), *map(_Buffer, contents, sizes)]
+def file_pieces(model: Any, constants: list[Constant]) -> Iterator[bytes]:
+    """Returns the file of a `ModelT` in pieces. The constants become its buffers, from buffer 1.
+
+    A flatbuffer's builder holds everything in memory, so it is given only the graph. The buffers'
+    values follow as ordinary flatbuffer vectors, which the graph points forward to.
+    """
+    vectors: list[bytes | Constant] = []
+    model.buffers, end = [schema.BufferT()], 0
+    for constant in constants:
+        padding = -(end + _VECTOR_LENGTH.size) % _ALIGNMENT
+        model.buffers.append(_BufferAfterGraph(end + padding))
+        end += padding + _VECTOR_LENGTH.size + constant.nbytes
+        require_fits_in_file(end)
+        vectors += [bytes(padding) + _VECTOR_LENGTH.pack(constant.nbytes), constant]
+    builder = flatbuffers.Builder()
+    builder.Prep(_ALIGNMENT, 0)  # This makes the graph's size a multiple of the alignment.
     builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
-    return bytes(memoryview(builder.Bytes)[builder.Head() :])
+    graph = bytes(memoryview(builder.Bytes)[builder.Head() :])
+    return streamed([graph, *vectors, bytes(_TAIL_BYTES)])
 
 
-class _Buffer:
-    """Stands in for `schema.BufferT`, to write its data aligned and in place."""
+class _BufferAfterGraph(NamedTuple):
+    """Stands in for a `schema.BufferT` whose vector starts `distance` bytes after the graph."""
 
-    def __init__(self, data: list[bytes], size: int) -> None:
-        self._data, self._size = data, size
+    distance: int
 
     def Pack(self, builder: Any) -> Any:
-        builder.StartVector(1, self._size, _ALIGNMENT)
-        builder.head = at = builder.Head() - self._size
-        with memoryview(builder.Bytes) as target:
-            for piece in self._data:
-                target[at : at + len(piece)] = piece
-                at += len(piece)
-        vector = builder.EndVector()
         schema.BufferStart(builder)
-        schema.BufferAddData(builder, vector)
+        # A builder counts offsets backwards from the graph's end, so ours are negative.
+        schema.BufferAddData(builder, -self.distance)
         return schema.BufferEnd(builder)

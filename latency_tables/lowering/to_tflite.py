@@ -1,265 +1,235 @@
-"""Writes a network as TFLite, with the ops and fused activations the official converter emits."""
+"""Writes a network as TFLite, with the operators and fused activations that its converter emits."""
 
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from latency_tables.errors import InputError
-from latency_tables.lowering import quantisation as q
-from latency_tables.lowering.layers import INPUT, Layer, Tensor, Weights, folded, fused
-from latency_tables.lowering.tflite_file import Quantisation, TfliteFile
+from latency_tables.lowering import quantisation, tflite_tokens
+from latency_tables.lowering.layers import INPUT, Layer, Weights, folded, with_fused_relus
+from latency_tables.lowering.tflite_file import TfliteFile
+from latency_tables.lowering.tflite_graph import TfliteGraph
 from latency_tables.network import ops
 from latency_tables.network.graph import Network
-from latency_tables.network.ops import Shape
 
-_FUSED = {
+_FUSED_ACTIVATIONS: dict[ops.Op, int] = {
     ops.Activation("relu"): schema.ActivationFunctionType.RELU,
     ops.Activation("relu6"): schema.ActivationFunctionType.RELU6,
 }
-_UNARY = {"relu": "RELU", "relu6": "RELU6", "hswish": "HARD_SWISH", "sigmoid": "LOGISTIC",
-          "gelu": "GELU", "tanh": "TANH"}  # fmt: skip
-# The operator versions that first took int8. For the rest it is 2.
-_INT8_VERSIONS = {"CONV_2D": 3, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 4, "HARD_SWISH": 1,
-                  "RESHAPE": 1}  # fmt: skip
+_OPS_THAT_FUSE = (ops.Conv, ops.Linear, ops.MatMul, ops.Add)
+_ONE_OPERATOR_ACTIVATIONS = {
+    "relu": "RELU",
+    "relu6": "RELU6",
+    "hswish": "HARD_SWISH",
+    "sigmoid": "LOGISTIC",
+    "gelu": "GELU",
+    "tanh": "TANH",
+}
+
+# These are the first versions of operators that have each feature.
+_INT8_DEQUANTIZE_VERSION = 2
+_DILATED_DEPTHWISE_VERSION = 2
+_HALF_PIXEL_RESIZE_VERSION = 3
+_KEEP_DIMS_PRODUCT_VERSION = 5
 _GROUPED_CONV_VERSION = 6
-
-
-def to_tflite(
-    network: Network,
-    batch: int = 1,
-    precision: str = "fp32",
-    weights: Weights | None = None,
-    inner: bool = False,
-) -> bytes:
-    """Images are channels-last. fp16 is a delegate's setting, so its file is the fp32 one.
-
-    An `inner` int8 model takes and gives integers, as a block inside a network does.
-    """
-    return written(network, batch, precision, weights, inner).pack()
 
 
 def written(
     network: Network, batch: int, precision: str, weights: Weights | None, inner: bool
 ) -> TfliteFile:
-    writer = _Writer(batch, precision == "int8")
-    file, edges = writer.file, precision == "int8" and not inner
-    if edges:
-        source = file.tensor(INPUT, writer.dims(network.input), "float32")
-        first = writer.activation(f"{INPUT}.int", writer.dims(network.input), q.SIGNED)
-        file.operator("QUANTIZE", [source], first)
+    """Returns the network as a TFLite file. `model_pieces` explains the arguments.
+
+    Its images have their channels last. fp16 is a delegate's setting, so its file is the fp32 one.
+    """
+    graph = TfliteGraph(batch, int8=precision == "int8")
+    file, input_dims = graph.file, graph.dims(network.input)
+    converts_floats = graph.int8 and not inner
+    if converts_floats:
+        file.input = file.tensor(INPUT, input_dims, "float32")
+        source = graph.activation(f"{INPUT}.int", input_dims, quantisation.SIGNED)
+        file.operator("QUANTIZE", [file.input], source)
     else:
-        source = first = writer.activation(INPUT, writer.dims(network.input), q.SIGNED)
-    tensors = {INPUT: first}
-    for layer, last in fused(folded(network, weights), (ops.Conv, ops.Linear, ops.Add)):
-        result = writer.layer(layer, last, [tensors[name] for name in layer.inputs])
-        tensors[last.name] = result
-    if edges:
-        output = file.tensor("out", writer.dims(network.output), "float32")
-        result = file.operator("DEQUANTIZE", [result], output, version=2)
-    file.source, file.result = source, result
+        file.input = source = graph.activation(INPUT, input_dims, quantisation.SIGNED)
+
+    tensors, layers = {INPUT: source}, folded(network, weights)
+    for layer, relu in with_fused_relus(layers, _OPS_THAT_FUSE):
+        inputs, last = [tensors[name] for name in layer.inputs], relu or layer
+        value_range = quantisation.output_range(last.op, graph.ranges[inputs[0]])
+        out = graph.activation(last.name, graph.dims(layer.output_shape), value_range)
+        fused = _FUSED_ACTIVATIONS[relu.op] if relu else schema.ActivationFunctionType.NONE
+        tensors[last.name] = _write_layer(graph, layer, inputs, out, fused)
+
+    file.output = tensors[layers[-1].name]
+    if converts_floats:
+        floats = file.tensor("out", graph.dims(network.output), "float32")
+        file.operator("DEQUANTIZE", [file.output], floats, version=_INT8_DEQUANTIZE_VERSION)
+        file.output = floats
     return file
 
 
-class _Writer:
-    def __init__(self, batch: int, int8: bool) -> None:
-        self.file, self._batch, self._int8 = TfliteFile(), batch, int8
-        self._ranges: dict[int, q.Range] = {}
+def _write_layer(graph: TfliteGraph, layer: Layer, inputs: list[int], out: int, fused: int) -> int:
+    """Adds the operators that compute the tensor `out`, and returns it.
 
-    def dims(self, shape: Shape) -> Shape:
-        return (self._batch, *shape[1:], shape[0])
-
-    def activation(self, name: str, dims: Shape, bounds: q.Range) -> int:
-        if self._int8:
-            index = self.file.tensor(name, dims, "int8", _per_tensor(bounds.scale, bounds.zero))
-        else:
-            index = self.file.tensor(name, dims, "float32")
-        self._ranges[index] = bounds
-        return index
-
-    def _op(self, kind: str, inputs: list[int], out: int, *options: str, **fields: Any) -> int:
-        fields.setdefault("version", _INT8_VERSIONS.get(kind, 2) if self._int8 else 1)
-        return self.file.operator(kind, inputs, out, *options, **fields)  # type: ignore[arg-type]
-
-    def _ints(self, name: str, values: Any) -> int:
-        return self.file.constant(name, np.array(values, np.int32))
-
-    def _like(self, tensor: int, name: str, dims: Shape) -> int:
-        return self.activation(name, dims, self._ranges[tensor])
-
-    def layer(self, layer: Layer, last: Layer, inputs: list[int]) -> int:
-        x, name = inputs[0], last.name
-        out = self.activation(name, self.dims(layer.y), q.output_range(last, self._ranges[x]))
-        fuse = {"fusedActivationFunction": _FUSED[last.op] if last is not layer else 0}  # type: ignore[index]
-        match layer.op:
-            case ops.Conv() as op:
-                return self._conv(layer, op, x, out, fuse)
-            case ops.Linear():
-                operands = [x, *self._weights(layer, x, None, None)]
-                return self._op("FULLY_CONNECTED", operands, out, "FullyConnectedOptions", **fuse)
-            case ops.Activation("hsigmoid"):  # relu6(x + 3) / 6: TFLite has no op for it
-                bounds = q.output_range(replace(layer, op=ops.Activation("relu6")), q.SIGNED)
-                clamped = self.activation(f"{name}.clamp", self.dims(layer.y), bounds)
-                relu6 = {"fusedActivationFunction": schema.ActivationFunctionType.RELU6}
-                self._op("ADD", [x, self._scalar(f"{name}.3", 3)], clamped, "AddOptions", **relu6)
-                return self._op(
-                    "MUL", [clamped, self._scalar(f"{name}.6", 1 / 6)], out, "MulOptions"
-                )
-            case ops.Activation("softmax"):
-                return self._op("SOFTMAX", inputs, out, "SoftmaxOptions", beta=1.0)
-            case ops.Activation("silu"):
-                bounds = q.output_range(replace(layer, op=ops.Activation("sigmoid")), q.SIGNED)
-                gate = self.activation(f"{name}.gate", self.dims(layer.y), bounds)
-                return self._op("MUL", [x, self._op("LOGISTIC", inputs, gate)], out, "MulOptions")
-            case ops.Concat():
-                parts = [self._matched(t, out, f"{name}.{at}") for at, t in enumerate(inputs)]
-                return self._op("CONCATENATION", parts, out, "ConcatenationOptions", axis=-1)
-            case ops.Take(start):
-                begin = self._ints(f"{name}.begin", (*[0] * len(layer.x), start))
-                extent = self._ints(f"{name}.size", self.dims(layer.y))
-                return self._op("SLICE", [x, begin, extent], out)
-            case ops.Upsample(_, smooth):
-                operands = [x, self._ints(f"{name}.size", layer.y[1:])]
-                if smooth:
-                    how = {"halfPixelCenters": True, "version": 3}
-                    return self._op(
-                        "RESIZE_BILINEAR", operands, out, "ResizeBilinearOptions", **how
-                    )
-                return self._op("RESIZE_NEAREST_NEIGHBOR", operands, out)
-            case ops.Activation(kind):
-                return self._op(_UNARY[kind], inputs, out)
-            case ops.Polynomial(a, b, c):
-                ax, line = (
-                    self._like(x, f"{name}.{n}", self.dims(layer.y)) for n in ("ax", "line")
-                )
-                product = self._like(x, f"{name}.product", self.dims(layer.y)) if c else out
-                self._op("MUL", [x, self._scalar(f"{name}.a", a)], ax, "MulOptions")
-                self._op("ADD", [ax, self._scalar(f"{name}.b", b)], line, "AddOptions")
-                self._op("MUL", [x, line], product, "MulOptions")
-                return (
-                    self._op("ADD", [product, self._scalar(f"{name}.c", c)], out, "AddOptions")
-                    if c
-                    else out
-                )
-            case ops.Shortcut(_, stride) as op:
-                lists = [
-                    (0, 0, 0, 0),
-                    self.dims(layer.x),
-                    (1, stride, stride, 1),
-                    ((0, 0), (0, 0), (0, 0), op.margins(layer.x)),
-                ]
-                *bounds_and_steps, pads = (
-                    self._ints(f"{name}.{at}", v) for at, v in enumerate(lists)
-                )
-                kept = self._like(x, f"{name}.kept", self.dims((layer.x[0], *layer.y[1:])))
-                self._op("STRIDED_SLICE", [x, *bounds_and_steps], kept, "StridedSliceOptions")
-                return self._op("PAD", [kept, pads], out)
-            case ops.Add():
-                return self._op("ADD", inputs, out, "AddOptions", **fuse)
-            case ops.Scale():
-                return self._op("MUL", inputs, out, "MulOptions")
-            case ops.GlobalMean():
-                axes = self._ints(f"{name}.axes", (1, 2))
-                return self._op("MEAN", [x, axes], out, "ReducerOptions", keepDims=True)
-            case ops.Pool() as op:
-                x, window = self._window(layer, op, op.kernel, x)
-                kind = "MAX_POOL_2D" if isinstance(op, ops.MaxPool) else "AVERAGE_POOL_2D"
-                size = {"filterHeight": op.kernel[0], "filterWidth": op.kernel[1]}
-                return self._op(kind, [x], out, "Pool2DOptions", **window, **size)
-            case ops.Flatten():
-                return self._reshape(x, out, name, self.dims(layer.y))
-            case ops.Shuffle(groups):
-                # Four axes, with the pixels as one, which the GPU delegate also takes.
-                split = (self._batch, layer.x[1] * layer.x[2], groups, layer.x[0] // groups)
-                grouped = self._like(x, f"{name}.split", split)
-                self._reshape(x, grouped, f"{name}.split", split)
-                swapped = self._like(x, f"{name}.swap", (*split[:2], split[3], split[2]))
-                self._op("TRANSPOSE", [grouped, self._ints(f"{name}.perm", (0, 1, 3, 2))], swapped)
-                return self._reshape(swapped, out, name, self.dims(layer.y))
-        raise layer.refusal("TFLite")
-
-    def _matched(self, x: int, like: int, name: str) -> int:
-        """Integers can be joined only if they share a range."""
-        if not self._int8 or self._ranges[x] == self._ranges[like]:
-            return x
-        return self.file.operator("QUANTIZE", [x], self._like(like, name, self.file.shape(x)))
-
-    def _reshape(self, x: int, out: int, name: str, dims: Shape) -> int:
-        return self._op("RESHAPE", [x, self._ints(f"{name}.shape", dims)], out)
-
-    def _scalar(self, name: str, value: float) -> int:
-        if self._int8:
-            return self.file.constant(
-                name,
-                np.array([127 * np.sign(value)], np.int8),
-                None,
-                _per_tensor(abs(value) / 127 or 1),
-            )
-        return self.file.constant(name, np.array([value], np.float32))
-
-    def _conv(self, layer: Layer, op: ops.Conv, x: int, out: int, fields: dict[str, Any]) -> int:
-        padded, window = self._window(layer, op, op.span, x)
-        fields |= window | {"dilationHFactor": op.dilation[0], "dilationWFactor": op.dilation[1]}
-        if op.is_depthwise(layer.x):
-            fields["depthMultiplier"] = op.channels // op.groups
-            if op.dilation != (1, 1) and not self._int8:
-                fields["version"] = 2
-            operands = [padded, *self._weights(layer, x, (1, 2, 3, 0), 3)]
-            return self._op("DEPTHWISE_CONV_2D", operands, out, "DepthwiseConv2DOptions", **fields)
-        if op.groups > 1:
-            fields["version"] = _GROUPED_CONV_VERSION
-        operands = [padded, *self._weights(layer, x, (0, 2, 3, 1), 0)]
-        return self._op("CONV_2D", operands, out, "Conv2DOptions", **fields)
-
-    def _window(
-        self, layer: Layer, op: ops.Conv | ops.Pool, span: ops.Pair, x: int
-    ) -> tuple[int, dict[str, Any]]:
-        """TFLite pads only VALID or SAME, so any other padding is an op of its own."""
-        same = ops.same_padding(layer.x, span, op.stride)
-        mode = schema.Padding.SAME if op.padding == same else schema.Padding.VALID
-        if op.padding != same and any(op.padding):
-            if isinstance(op, ops.MeanPool):
-                raise InputError(f"TFLite cannot average with the padding {op.padding}")
-            top, left, bottom, right = op.padding
-            shape = (layer.x[0], layer.x[1] + top + bottom, layer.x[2] + left + right)
-            edges = self._ints(
-                f"{layer.name}.edges", ((0, 0), (top, bottom), (left, right), (0, 0))
-            )
-            operands = [x, edges]
-            if isinstance(op, ops.MaxPool):
-                operands.append(self._lowest(f"{layer.name}.lowest", self._ranges[x]))
-            x = self._like(x, f"{layer.name}.pad", self.dims(shape))
-            self._op("PAD" if len(operands) == 2 else "PADV2", operands, x)
-        return x, {"padding": mode, "strideH": op.stride[0], "strideW": op.stride[1]}
-
-    def _lowest(self, name: str, bounds: q.Range) -> int:
-        if self._int8:
-            quantisation = _per_tensor(bounds.scale, bounds.zero)
-            return self.file.constant(name, np.array(-128, np.int8), None, quantisation)
-        return self.file.constant(name, np.array(-np.inf, np.float32))
-
-    def _weights(self, layer: Layer, x: int, order: Shape | None, axis: int | None) -> list[int]:
-        weight, bias, name = layer.weight, layer.bias, layer.name
-        assert weight
-        assert bias
-        if order:
-            given = None if weight.given is None else weight.given.transpose(order)
-            weight = Tensor(tuple(weight.shape[at] for at in order), given, weight.scale)
-        if not self._int8:
-            return [
-                self.file.constant(f"{name}.weight", weight.period(), weight.shape),
-                self.file.constant(f"{name}.bias", bias.period(), bias.shape),
-            ]
-        values, scale = q.quantise_weight(weight)
-        scales = np.full(1 if axis is None else bias.shape, scale, np.float32)
-        step = self._ranges[x].scale
-        biases = q.quantise_bias(bias, scale * step)
-        return [
-            self.file.constant(f"{name}.weight", values, weight.shape, (scales, 0, axis or 0)),
-            self.file.constant(f"{name}.bias", biases, None, (scales * np.float32(step), 0, 0)),
-        ]
+    `fused` is the code of the activation that the layer has absorbed.
+    """
+    x, name = inputs[0], layer.name
+    match layer.op:
+        case ops.Conv() as op:
+            return _convolution(graph, layer, op, x, out, fused)
+        case ops.Linear() | ops.MatMul():
+            return _fully_connected(graph, layer, x, out, fused)
+        case ops.Activation(kind):
+            return _activation(graph, kind, x, out, name)
+        case ops.Polynomial() as op:
+            return _polynomial(graph, op, x, out, name)
+        case ops.Add():
+            return graph.add(x, inputs[1], out, fused)
+        case ops.Scale():
+            return graph.multiply(x, inputs[1], out)
+        case ops.GlobalMean():
+            return graph.mean(x, graph.integers(f"{name}.axes", (1, 2)), out)
+        case ops.Pool() as op:
+            return _pool(graph, layer, op, x, out)
+        case ops.Flatten():
+            return graph.reshape(x, out, name)
+        case ops.Concat():
+            # Integers can be joined only if they share a range.
+            parts = [graph.requantised(part, out, f"{name}.{at}") for at, part in enumerate(inputs)]
+            options = schema.ConcatenationOptionsT(axis=-1)
+            return graph.operator("CONCATENATION", parts, out, options)
+        case ops.Take(start):
+            begin = graph.integers(f"{name}.begin", [0] * len(layer.input_shape) + [start])
+            size = graph.integers(f"{name}.size", graph.dims(layer.output_shape))
+            return graph.operator("SLICE", [x, begin, size], out)
+        case ops.Shortcut() as op:
+            return _shortcut(graph, layer, op, x, out)
+        case ops.Shuffle(groups):
+            return _shuffle(graph, layer, groups, x, out)
+        case ops.Upsample(_, smooth):
+            return _upsample(graph, layer, smooth, x, out)
+        case ops.LayerNorm() as op:
+            return tflite_tokens.layer_norm(graph, layer, op, x, out)
+        case ops.Attention() as op:
+            return tflite_tokens.attention(graph, layer, op, inputs, out)
+    raise layer.refusal("TFLite")
 
 
-def _per_tensor(scale: float, zero: int = 0) -> Quantisation:
-    return np.array([scale], np.float32), zero, 0
+def _convolution(
+    graph: TfliteGraph, layer: Layer, op: ops.Conv, x: int, out: int, fused: int
+) -> int:
+    assert layer.weight
+    padded, settings = _window(graph, layer, op, op.span, x)
+    settings["dilationHFactor"], settings["dilationWFactor"] = op.dilation
+    settings["fusedActivationFunction"] = fused
+    if op.is_depthwise(layer.input_shape):
+        weight = layer.weight.transposed((1, 2, 3, 0))
+        operands = [padded, *graph.weights(layer.name, weight, layer.bias, x, channel_axis=3)]
+        multiplier = op.channels // op.groups
+        options = schema.DepthwiseConv2DOptionsT(depthMultiplier=multiplier, **settings)
+        version = 1 if op.dilation == (1, 1) else _DILATED_DEPTHWISE_VERSION
+        return graph.operator("DEPTHWISE_CONV_2D", operands, out, options, version)
+    weight = layer.weight.transposed((0, 2, 3, 1))
+    operands = [padded, *graph.weights(layer.name, weight, layer.bias, x, channel_axis=0)]
+    version = 1 if op.groups == 1 else _GROUPED_CONV_VERSION
+    return graph.operator("CONV_2D", operands, out, schema.Conv2DOptionsT(**settings), version)
+
+
+def _pool(graph: TfliteGraph, layer: Layer, op: ops.Pool, x: int, out: int) -> int:
+    padded, settings = _window(graph, layer, op, op.kernel, x)
+    settings["filterHeight"], settings["filterWidth"] = op.kernel
+    kind = "MAX_POOL_2D" if isinstance(op, ops.MaxPool) else "AVERAGE_POOL_2D"
+    return graph.operator(kind, [padded], out, schema.Pool2DOptionsT(**settings))
+
+
+def _window(
+    graph: TfliteGraph, layer: Layer, op: ops.Conv | ops.Pool, span: ops.Pair, x: int
+) -> tuple[int, dict[str, Any]]:
+    """Returns the tensor that a window slides over, and its options for padding and stride.
+
+    A window pads either not at all (VALID) or as SAME does. Other padding takes its own operator.
+    """
+    is_same = op.padding == ops.same_padding(layer.input_shape, span, op.stride)
+    if not is_same and any(op.padding):
+        x = _padded(graph, layer, op, x)
+    mode = schema.Padding.SAME if is_same else schema.Padding.VALID
+    return x, {"padding": mode, "strideH": op.stride[0], "strideW": op.stride[1]}
+
+
+def _padded(graph: TfliteGraph, layer: Layer, op: ops.Conv | ops.Pool, x: int) -> int:
+    """Adds the op's padding: zeros before a convolution, and the lowest value before a maximum."""
+    if isinstance(op, ops.MeanPool):
+        raise InputError(f"TFLite cannot average with the padding {op.padding}")
+    top, left, bottom, right = op.padding
+    channels, height, width = layer.input_shape
+    edges = graph.integers(f"{layer.name}.edges", ((0, 0), (top, bottom), (left, right), (0, 0)))
+    kind, operands = "PAD", [x, edges]
+    if isinstance(op, ops.MaxPool):
+        kind, operands = "PADV2", [x, edges, graph.lowest(f"{layer.name}.lowest", like=x)]
+    dims = graph.dims((channels, height + top + bottom, width + left + right))
+    return graph.operator(kind, operands, graph.like(x, f"{layer.name}.pad", dims))
+
+
+def _fully_connected(graph: TfliteGraph, layer: Layer, x: int, out: int, fused: int) -> int:
+    """Adds a product along the last axis, which serves for a vector and for an image's tokens."""
+    assert layer.weight
+    operands = [x, *graph.weights(layer.name, layer.weight, layer.bias, x, channel_axis=None)]
+    is_image = len(layer.input_shape) > 1
+    options = schema.FullyConnectedOptionsT(fusedActivationFunction=fused, keepNumDims=is_image)
+    version = _KEEP_DIMS_PRODUCT_VERSION if is_image else 1
+    return graph.operator("FULLY_CONNECTED", operands, out, options, version)
+
+
+def _activation(graph: TfliteGraph, kind: str, x: int, out: int, name: str) -> int:
+    dims = graph.file.shape(out)
+    match kind:
+        case "hsigmoid":  # TFLite has no operator for it, so this is relu6(x + 3) / 6.
+            clamped = graph.activation(f"{name}.clamp", dims, quantisation.RELU6)
+            graph.add(x, graph.scalar(f"{name}.3", 3), clamped, schema.ActivationFunctionType.RELU6)
+            return graph.multiply(clamped, graph.scalar(f"{name}.6", 1 / 6), out)
+        case "silu":
+            gate = graph.activation(f"{name}.gate", dims, quantisation.PROBABILITY)
+            return graph.multiply(x, graph.operator("LOGISTIC", [x], gate), out)
+        case "softmax":
+            return graph.softmax(x, out)
+    return graph.operator(_ONE_OPERATOR_ACTIVATIONS[kind], [x], out)
+
+
+def _polynomial(graph: TfliteGraph, op: ops.Polynomial, x: int, out: int, name: str) -> int:
+    """Adds x * (ax + b) + c. The last sum is left out if c is zero."""
+    ax, line = graph.like(x, f"{name}.ax"), graph.like(x, f"{name}.line")
+    product = graph.like(x, f"{name}.product") if op.c else out
+    graph.multiply(x, graph.scalar(f"{name}.a", op.a), ax)
+    graph.add(ax, graph.scalar(f"{name}.b", op.b), line)
+    graph.multiply(x, line, product)
+    if op.c:
+        graph.add(product, graph.scalar(f"{name}.c", op.c), out)
+    return out
+
+
+def _shortcut(graph: TfliteGraph, layer: Layer, op: ops.Shortcut, x: int, out: int) -> int:
+    name, shape = layer.name, layer.input_shape
+    stride = min(op.stride, max(shape))  # A longer one keeps the same pixel, and may not fit int32.
+    begin = graph.integers(f"{name}.0", (0, 0, 0, 0))
+    end = graph.integers(f"{name}.1", graph.dims(shape))
+    steps = graph.integers(f"{name}.2", (1, stride, stride, 1))
+    edges = graph.integers(f"{name}.3", ((0, 0), (0, 0), (0, 0), op.margins(shape)))
+    kept = graph.like(x, f"{name}.kept", graph.dims((shape[0], *layer.output_shape[1:])))
+    graph.operator("STRIDED_SLICE", [x, begin, end, steps], kept, schema.StridedSliceOptionsT())
+    return graph.operator("PAD", [kept, edges], out)
+
+
+def _shuffle(graph: TfliteGraph, layer: Layer, groups: int, x: int, out: int) -> int:
+    channels, height, width = layer.input_shape
+    # The pixels become one axis, because the GPU delegate takes no more than four.
+    dims = (graph.batch, height * width, groups, channels // groups)
+    split = graph.reshaped(x, dims, f"{layer.name}.split")
+    swapped = graph.transposed(split, (0, 1, 3, 2), f"{layer.name}.swap")
+    return graph.reshape(swapped, out, layer.name)
+
+
+def _upsample(graph: TfliteGraph, layer: Layer, smooth: bool, x: int, out: int) -> int:
+    operands = [x, graph.integers(f"{layer.name}.size", layer.output_shape[1:])]
+    if not smooth:
+        return graph.operator("RESIZE_NEAREST_NEIGHBOR", operands, out)
+    options = schema.ResizeBilinearOptionsT(halfPixelCenters=True)
+    return graph.operator("RESIZE_BILINEAR", operands, out, options, _HALF_PIXEL_RESIZE_VERSION)

@@ -1,1 +1,5 @@
-"""Users' own model files, ONNX or TFLite: checking them, and reading what they compute."""
+"""Checks users' own model files, ONNX or TFLite, and reads what they compute.
+
+`loading` is the way in. Each format's reader gives a `ModelGraph`, which is all that the rest of
+latlab sees of a model.
+"""

@@ -1,138 +1,145 @@
 """What a model file computes, in one form for both formats and without its weights."""
 
-import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
-from latency_tables.errors import InputError, excerpt, listing
+from latency_tables.models.shapes import Declared as Declared
+from latency_tables.models.shapes import Dims as Dims
+from latency_tables.models.shapes import Shapes as Shapes
+from latency_tables.models.shapes import is_open as is_open
+from latency_tables.models.shapes import read_shapes as read_shapes
+from latency_tables.models.shapes import settle_shapes as settle_shapes
+from latency_tables.models.shapes import spell as spell
 
 MAX_NODES = 100_000
-MAX_INPUT_ELEMENTS = 2**30
-
-Dims = tuple[int, ...]
-Shapes = Mapping[str, Sequence[int]]  # by input name; "" is for every input with an open dimension
-Declared = Mapping[str, Sequence[int | str] | None]  # an open dimension is its name, or "?"
 
 
 class Tensor(NamedTuple):
-    shape: Dims | None  # None where it depends on the data
+    """What is known of a model's tensor without its values."""
+
+    shape: Dims | None
+    """This includes the batch. It is None where it depends on the data."""
     dtype: str
     constant: bool = False
+    """Whether it is stored in the file, or worked out from such tensors when the model loads."""
 
     @property
     def size(self) -> int:
+        """The number of its elements, or 1 if its shape is unknown."""
         return prod(self.shape or ())
 
 
+class NodeSettings(TypedDict, total=False):
+    """Whatever changes a node's cost, apart from its tensors. A node has only the keys that apply.
+
+    Kernel tables store rules that quote these keys and their values, so neither may be respelled.
+    """
+
+    kernel: list[int]
+    """A window's size along each axis. Every window has this key and the next three."""
+    stride: list[int]
+    dilation: list[int]
+    groups: int
+    """The groups of a convolution. A pooling has one for each channel."""
+    counts_padding: bool
+    """Whether an ONNX pooling includes the padding in its mean."""
+    ceil: bool
+    """Whether an ONNX pooling rounds its output's size up."""
+    new: bool
+    """Whether this is ONNX's AveragePool from opset 19 on, which has a slower kernel."""
+    axes: list[int]
+    """The axes that it reduces, joins, splits or normalises, counted from zero."""
+    order: list[int]
+    """The permutation of a transposition."""
+    spatial: bool
+    """Whether a padding leaves the batch and the channels alone."""
+    corners: str
+    """How a resize maps coordinates."""
+    mode: str
+    """Any other choice of algorithm. For Gemm it is two digits: transA and transB."""
+
+
 class ModelNode(NamedTuple):
+    """One operation of a model."""
+
     name: str
-    kind: str  # as the format names it
-    inputs: Dims  # indices of tensors
-    outputs: Dims
-    # Whatever changes its cost, tensors aside. A window has kernel, stride, dilation and groups.
-    settings: dict[str, Any]
+    """This is unique in its model."""
+    kind: str
+    """The operation as its format names it, such as `Conv` or `CONV_2D`."""
+    inputs: tuple[int, ...]
+    """These and the outputs are indices into `ModelGraph.tensors`."""
+    outputs: tuple[int, ...]
+    settings: NodeSettings
 
 
 @dataclass(frozen=True, eq=False)
 class ModelGraph:
-    """Nodes are in running order. Those that a runtime works out once, at loading, are left out."""
+    """A model's nodes in running order, less those that a runtime works out once, at loading."""
 
     format: str
     nodes: list[ModelNode]
     tensors: list[Tensor]
     inputs: dict[str, int]
+    """The index of each input's tensor, by the input's name."""
     outputs: list[int]
 
     @cached_property
     def producer(self) -> dict[int, int]:
+        """The index of the node that writes each tensor. Inputs and constants have none."""
         return {tensor: at for at, node in enumerate(self.nodes) for tensor in node.outputs}
 
     @cached_property
     def readers(self) -> dict[int, list[int]]:
-        readers = defaultdict(list)
+        """The indices of the nodes that read each tensor, in running order."""
+        readers: dict[int, list[int]] = {tensor: [] for tensor in range(len(self.tensors))}
         for at, node in enumerate(self.nodes):
             for tensor in dict.fromkeys(node.inputs):
                 readers[tensor].append(at)
-        return {tensor: readers[tensor] for tensor in range(len(self.tensors))}
+        return readers
 
     @property
     def input_shapes(self) -> dict[str, list[int]]:
         return {name: list(self.tensors[at].shape or ()) for name, at in self.inputs.items()}
 
     def variables(self, node: ModelNode) -> list[int]:
-        """Its inputs that are not weights."""
+        """Returns the node's inputs that are not constants."""
         return [tensor for tensor in node.inputs if not self.tensors[tensor].constant]
 
     def plain(self) -> list[Any]:
+        """Returns the graph as a value that `json.dumps` takes, and that `from_plain` reads back.
+
+        The graph, each node and each tensor become lists of their fields, in the order in which
+        their classes declare them. Databases hold jobs in this form, so a new field has to go last
+        and have a default.
+        """
         return [self.format, self.nodes, self.tensors, self.inputs, self.outputs]
 
     @classmethod
     def from_plain(cls, plain: list[Any]) -> "ModelGraph":
-        """From `plain` after a trip through JSON."""
+        """Returns the graph that `plain` gave, whether or not it has been through JSON since."""
         model_format, nodes, tensors, inputs, outputs = plain
-        nodes = [ModelNode(name, kind, tuple(x), tuple(y), how) for name, kind, x, y, how in nodes]
-        tensors = [Tensor(None if dims is None else tuple(dims), *rest) for dims, *rest in tensors]
-        return cls(model_format, nodes, tensors, inputs, outputs)
+        return cls(
+            format=model_format,
+            nodes=[_with_tuples(ModelNode(*fields)) for fields in nodes],
+            tensors=[_with_tuple_shape(Tensor(*fields)) for fields in tensors],
+            inputs=inputs,
+            outputs=outputs,
+        )
 
 
-def read_shapes(texts: Iterable[str]) -> dict[str, list[int]]:
-    """From `1x3x224x224` or `name=1,3,224,224`."""
-    shapes = {}
-    for text in texts:
-        name, sizes = re.fullmatch(r"(?:(.*)[=:])?(.*)", text, re.DOTALL).groups("")  # type: ignore[union-attr]
-        parts = re.split(r"\s*[x×,]\s*|\s+", sizes.strip(" []()").lower())
-        if len(parts) > 16 or not all(re.fullmatch(r"[1-9]\d{0,8}", part) for part in parts):
-            raise InputError(f"{excerpt(text)} is no shape; write 1x3x224x224, or NAME=1x128")
-        if name in shapes:
-            raise InputError("with several shapes, name the input of each, as in ids=1x128")
-        shapes[name] = list(map(int, parts))
-    return shapes
+def _with_tuples(node: ModelNode) -> ModelNode:
+    return node._replace(inputs=tuple(node.inputs), outputs=tuple(node.outputs))
 
 
-def is_open(dims: Sequence[int | str] | None) -> bool:
-    return dims is None or str in map(type, dims)
+def _with_tuple_shape(tensor: Tensor) -> Tensor:
+    return tensor if tensor.shape is None else tensor._replace(shape=tuple(tensor.shape))
 
 
-def settle_shapes(declared: Declared, given: Shapes, batch: int = 1) -> dict[str, Dims]:
-    """Each input's shape."""
-    shapes = {name: tuple(dims) for name, dims in given.items()}
-    unsettled = [n for n, dims in declared.items() if is_open(dims)]
-    if "" in shapes:
-        bare, takers = shapes.pop(""), unsettled or list(declared)
-        shapes = dict.fromkeys(takers, bare) | shapes
-    for name in shapes.keys() - declared.keys():
-        raise InputError(f"the model has no input {excerpt(name)}; it has {listing(declared)}")
-
-    named: dict[int | str, int] = {}
-    for name, dims in shapes.items():
-        pairs = list(zip(wanted := declared[name] or dims, dims, strict=False))
-        if len(wanted) != len(dims) or any(
-            size != (named.setdefault(dim, size) if isinstance(dim, str) else dim)
-            for dim, size in pairs
-            if dim != "?"
-        ):
-            raise InputError(f"input {name} is {spell(wanted)}, so it cannot be {spell(dims)}")
-    for name, open_dims in declared.items():
-        if name not in shapes:
-            # An open first dimension is the batch, and a name means the same size everywhere.
-            sizes = [named.get(dim, dim) for dim in open_dims or ()]
-            if len(sizes) > 1 and isinstance(sizes[0], str):
-                sizes[0] = batch
-            if open_dims is None or str in map(type, sizes):
-                raise InputError(
-                    f"input {name} is {spell(open_dims)}; give its size with --shape or `shapes`, "
-                    f"as in {name}="
-                    + spell([size if isinstance(size, int) else 128 for size in sizes or "?"])
-                )
-            shapes[name] = tuple(map(int, sizes))
-    if (elements := sum(map(prod, shapes.values()))) > MAX_INPUT_ELEMENTS:
-        raise InputError(f"its inputs hold {elements:,} elements, over {MAX_INPUT_ELEMENTS:,}")
-    return {name: shapes[name] for name in declared}
-
-
-def spell(dims: Sequence[int | str] | None) -> str:
-    return "of an unknown shape" if dims is None else "x".join(map(str, dims)) or "a scalar"
+def unique_name(name: str, kind: str, position: int, taken: set[str]) -> str:
+    """Returns a name for a node that no earlier node has, and adds it to those taken."""
+    if not name or name in taken:
+        name = f"{name or kind}#{position}"
+    taken.add(name)
+    return name

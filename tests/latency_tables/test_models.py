@@ -1,4 +1,7 @@
+"""Users' model files are read as graphs, or refused with a message."""
+
 import contextlib
+import json
 
 import numpy as np
 import onnx
@@ -12,7 +15,7 @@ from latency_tables.building.random_nets import random_net
 from latency_tables.errors import InputError
 from latency_tables.lowering.model_file import model_bytes
 from latency_tables.models import onnx_file, tflite_reader
-from latency_tables.models.graph import read_shapes, settle_shapes
+from latency_tables.models.graph import ModelGraph, Tensor, read_shapes, settle_shapes
 from latency_tables.models.loading import checked_inputs, graph_of, whole_model
 from tests.support import models
 
@@ -32,6 +35,23 @@ def test_shapes_that_the_graph_works_out_are_followed_and_their_nodes_folded():
     assert not {"node_size", "node_one", "node_wider"} & found.keys()
 
 
+def test_a_graph_that_a_database_holds_is_read_and_written_back_alike():
+    stored = """["onnx", [["n", "Concat", [0, 1], [2], {"axes": [1]}]],
+        [[[1, 2], "float", false], [[1, 3], "float", true], [null, "float", false]],
+        {"x": 0}, [2]]"""
+    graph = ModelGraph.from_plain(json.loads(stored))
+    assert (graph.nodes[0].inputs, graph.nodes[0].settings) == ((0, 1), {"axes": [1]})
+    assert graph.tensors[1:] == [Tensor((1, 3), "float", True), Tensor(None, "float", False)]
+    assert json.loads(json.dumps(graph.plain())) == json.loads(stored)
+
+
+@pytest.mark.parametrize("read", [read_model, whole_model])
+@pytest.mark.parametrize("name", ["missing.onnx", ".", "long" * 100])
+def test_a_file_that_cannot_be_read_is_refused(tmp_path, read, name):
+    with pytest.raises(InputError, match="cannot read"):
+        read(tmp_path / name)
+
+
 @pytest.mark.parametrize("opset", [7, 9, 11, 21])
 def test_old_and_new_opsets_read_alike(opset):
     old, usual = (read_model(models.residual(opset=n).SerializeToString()) for n in (opset, 17))
@@ -42,7 +62,7 @@ def test_old_and_new_opsets_read_alike(opset):
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 def test_a_network_reads_the_same_with_and_without_its_weights(model_format, precision):
     for seed in "abc":
-        network = random_net(seed, exported=(model_format, precision) == ("onnx", "fp32"))
+        network = random_net(seed, (model_format, precision) == ("onnx", "fp32"), tokens=True)
         light = graph_of(network, model_format, 2, precision)
         assert light.plain() == read_model(model_bytes(network, model_format, 2, precision)).plain()
         assert None not in shapes_by_node(light).values()
@@ -73,8 +93,7 @@ def test_shapes_are_read_in_the_spellings_that_other_tools_use():
 @pytest.mark.parametrize("model_format", FILES)
 @given(share=st.floats(0.01, 0.999))
 def test_a_file_that_is_cut_short_is_refused(model_format, share):
-    content = model_bytes(NET, "tflite") if model_format == "tflite" else None
-    content = content or models.residual().SerializeToString()
+    content = FILES["tflite"] if model_format == "tflite" else models.residual().SerializeToString()
     with pytest.raises(InputError, match="cut short"):
         checked_inputs(content[: int(share * len(content))])
 

@@ -6,7 +6,10 @@ from onnx import numpy_helper, parser
 
 
 def from_text(body, opset=17, **weights):
-    """`weights` are shapes. Each node is named after its output."""
+    """Returns the model in ONNX's text syntax, with random `weights` of the given shapes.
+
+    Each node is named after its output.
+    """
     model = parser.parse_model(f'<ir_version: 8, opset_import: ["" : {opset}]> model {body}')
     rng = np.random.default_rng(0)
     for name, shape in weights.items():
@@ -18,6 +21,7 @@ def from_text(body, opset=17, **weights):
 
 
 def residual(size="32,32", opset=17):
+    """Returns a tiny image classifier with a residual sum and an open batch."""
     body = f"""(float[N,3,{size}] image) => (float[N,10] scores) {{
         stem = Conv<pads = [1,1,1,1]>(image, w1)
         act = Relu(stem)
@@ -35,7 +39,7 @@ def residual(size="32,32", opset=17):
 
 
 def tagger(width=32):
-    """Two integer inputs of open length, a shape worked out in the graph, and an unusual op."""
+    """Returns a text model with two inputs of open length, a computed shape and an unusual op."""
     body = f"""(int64[N,T] ids, int32[N,T] mask) => (float[N,T,{width}] tags) {{
         embedded = Gather(table, ids)
         size = Shape(mask)

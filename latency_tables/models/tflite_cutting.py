@@ -1,0 +1,99 @@
+"""Cuts a few operators out of a parsed TFLite model, as a model that runs on its own."""
+
+import copy
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from latency_tables.lowering.constants import Constant
+from latency_tables.lowering.tflite_file import SCHEMA_VERSION, file_pieces
+from latency_tables.models.graph import ModelGraph
+
+_ABSENT = -1  # An optional operand that is left out has this index.
+
+
+def integers(values: Any) -> tuple[int, ...]:
+    """Returns one of the schema's lists of numbers, which may be an array or None, as a tuple."""
+    return () if values is None else tuple(map(int, values))
+
+
+def stored_values(model: Any, tensor: Any) -> Any:
+    """Returns the bytes that the file stores for a `TensorT`, or None if it stores none."""
+    data = model.buffers[tensor.buffer].data
+    return data if data is not None and len(data) > 0 else None
+
+
+class ModelCutter:
+    """Cuts pieces out of one model. `graph` is what the reader found in that model."""
+
+    def __init__(self, model: Any, graph: ModelGraph) -> None:
+        self._model, self._main, self._graph = model, model.subgraphs[0], graph
+        self._producer = {
+            tensor: index
+            for index, operator in enumerate(self._main.operators or ())
+            for tensor in integers(operator.outputs)
+        }
+
+    def cut(self, chosen: list[int]) -> bytes:
+        """Returns a file that holds the operators of these indices. The last gives its outputs."""
+        operators = [self._main.operators[index] for index in self._with_constant_makers(chosen)]
+        read = [tensor for operator in operators for tensor in _inputs(operator)]
+        made = [tensor for operator in operators for tensor in integers(operator.outputs)]
+        kept = list(dict.fromkeys(read + made))
+        new_index = {tensor: index for index, tensor in enumerate(kept)} | {_ABSENT: _ABSENT}
+
+        tensors, constants = self._copy_tensors(kept)
+        codes = [self._model.operatorCodes[operator.opcodeIndex] for operator in operators]
+        copies = [
+            _renumbered(operator, code_index, new_index)
+            for code_index, operator in enumerate(operators)
+        ]
+        inputs = [
+            new_index[each] for each in kept if each not in made and not self._is_stored(each)
+        ]
+        subgraph = schema.SubGraphT(tensors, inputs, copies[-1].outputs, copies)
+        return b"".join(file_pieces(schema.ModelT(SCHEMA_VERSION, codes, [subgraph]), constants))
+
+    def _is_stored(self, tensor: int) -> bool:
+        return stored_values(self._model, self._main.tensors[tensor]) is not None
+
+    def _with_constant_makers(self, chosen: list[int]) -> list[int]:
+        """Returns the operators in order, with those that work out their constant inputs.
+
+        For example, fp16 weights reach a convolution through a DEQUANTIZE operator.
+        """
+        found, unvisited = set(chosen), list(chosen)
+        while unvisited:
+            for tensor in _inputs(self._main.operators[unvisited.pop()]):
+                is_computed = self._graph.tensors[tensor].constant and not self._is_stored(tensor)
+                if is_computed and self._producer[tensor] not in found:
+                    found.add(self._producer[tensor])
+                    unvisited.append(self._producer[tensor])
+        return sorted(found)
+
+    def _copy_tensors(self, indices: list[int]) -> tuple[list[Any], list[Constant]]:
+        """Returns copies of the tensors with fixed shapes, and the buffers that they refer to."""
+        tensors, constants = [], []
+        for index in indices:
+            tensor = copy.copy(self._main.tensors[index])
+            values = stored_values(self._model, tensor)
+            tensor.shapeSignature, tensor.buffer = None, 0
+            if values is not None:
+                constants.append(Constant.of(np.frombuffer(values, np.uint8)))
+                tensor.buffer = len(constants)
+            tensors.append(tensor)
+        return tensors, constants
+
+
+def _inputs(operator: Any) -> list[int]:
+    return [tensor for tensor in integers(operator.inputs) if tensor >= 0]
+
+
+def _renumbered(operator: Any, code_index: int, new_index: dict[int, int]) -> Any:
+    """Returns a copy of an operator that refers to the new model's codes and tensors."""
+    renumbered = copy.copy(operator)
+    renumbered.opcodeIndex = code_index
+    renumbered.inputs = [new_index[tensor] for tensor in integers(operator.inputs)]
+    renumbered.outputs = [new_index[tensor] for tensor in integers(operator.outputs)]
+    return renumbered
