@@ -1,5 +1,6 @@
 """Builds a fragment: a piece of ONNX graph that a network can hold as one `Exported` op."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,8 @@ class Fragment:
 
     def __init__(self, opset: int = 17) -> None:
         self.opset = opset
-        self.nodes: list[FragmentNode] = []
+        self.nodes: list[tuple[str, Sequence[str], Sequence[str], dict[str, Any]]] = []
+        """Each has the fields of a `FragmentNode`. One with several outputs is appended here."""
         self._weights: list[FragmentWeight] = []
         self._constants: list[FragmentConstant] = []
 
@@ -46,5 +48,6 @@ class Fragment:
 
     def op(self, result: str, shape: Shape, macs: int = 0) -> Exported:
         """Returns the finished op, whose output is the tensor named `result` and has that shape."""
-        graph = FragmentGraph(self.opset, result, self.nodes, self._weights, self._constants)
+        nodes = [FragmentNode(*node) for node in self.nodes]
+        graph = FragmentGraph(self.opset, result, nodes, self._weights, self._constants)
         return Exported(graph.text(), shape, graph.weight_count, macs)

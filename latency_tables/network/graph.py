@@ -12,19 +12,30 @@ from latency_tables.base.identifiers import digest
 from latency_tables.errors import InputError, excerpt
 from latency_tables.network.fragment_format import read_fragment
 from latency_tables.network.op_fields import is_shape
-from latency_tables.network.ops import BatchNorm, Conv, Exported, Op, Shape, describe_op, read_op
+from latency_tables.network.ops import (
+    Attention,
+    BatchNorm,
+    Conv,
+    Exported,
+    LayerNorm,
+    Op,
+    Shape,
+    describe_op,
+    read_op,
+)
 from latency_tables.network.swaps import read_swaps, swapped
 
 MAX_ELEMENTS = 2**29
 
 # These limit what `Network.read` accepts, and so the time and memory that writing a model takes.
-# For comparison, DenseNet-264 has about 900 nodes, 18,000 inputs and 400,000 channels.
-MAX_NODES = 10_000
-MAX_NODE_INPUTS = 100_000
-MAX_CHANNELS = 2_000_000
+# For comparison, a net as deep as DenseNet-264 has about 1,000 nodes.
+MAX_NODES = 5_000
+MAX_NODE_INPUTS = 25_000
+MAX_NORMS_AND_ATTENTIONS = 1_000  # Each of these becomes tens of nodes in a file.
+MAX_CHANNELS = 1_000_000
 MAX_WEIGHTS = 2**31
 MAX_EXPORTED_CHARS = 2**22
-MAX_EXPORTED_LINKS = 200_000
+MAX_EXPORTED_LINKS = 100_000
 
 _NODE_NAME = re.compile(r"[^.\s\ud800-\udfff]{1,100}")  # Dots separate the parts of weights' names.
 
@@ -208,7 +219,7 @@ class Network:
         for before, after in pairwise(blocks):
             if before.output != after.input:
                 raise InputError(f"a block gives {before.output}, and the next takes {after.input}")
-        _require_few_weights(blocks, max_weights)
+        _require_cheap_to_write(blocks, max_weights)
         return cls(blocks)
 
 
@@ -242,9 +253,9 @@ def _read_block(description: dict[str, Any]) -> Block:
     return builder.block()
 
 
-def _require_few_weights(blocks: tuple[Block, ...], max_weights: int) -> None:
+def _require_cheap_to_write(blocks: tuple[Block, ...], max_weights: int) -> None:
     """Refuses blocks whose model file would be too large, or too costly to write."""
-    weights = channels = exported_chars = exported_links = 0
+    weights = channels = norms_and_attentions = exported_chars = exported_links = 0
     for block in blocks:
         for node, x, y in block.walk():
             if isinstance(node.op, Exported):
@@ -258,6 +269,9 @@ def _require_few_weights(blocks: tuple[Block, ...], max_weights: int) -> None:
             # An int8 file lists a scale for each of these channels, outside its streamed weights.
             if isinstance(node.op, Conv | BatchNorm):
                 channels += y[0]
+            if isinstance(node.op, LayerNorm | Attention):
+                norms_and_attentions += 1
     _require_at_most(max_weights, weights, "parameters")
+    _require_at_most(MAX_NORMS_AND_ATTENTIONS, norms_and_attentions, "layer norms and attentions")
     _require_at_most(MAX_EXPORTED_LINKS, exported_links, "uses of tensors in exported graphs")
     _require_at_most(MAX_CHANNELS, channels, "channels in its convolutions and batch norms")

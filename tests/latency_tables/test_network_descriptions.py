@@ -46,12 +46,13 @@ def exported(**changes):
         (one({"op": "Conv", "channels": 4, "kernel": [-1, -1]}), "kernel of a Conv"),
         (one({"op": "Conv", "channels": 3_000_000}), "channels in its convolutions"),
         (one({"op": "BatchNorm", "eps": float("nan")}), "eps of a BatchNorm"),
-        (one({"op": "Concat"}, inputs=[0] * 100_001), "inputs of nodes"),
+        (one({"op": "Concat"}, inputs=[0] * 25_001), "inputs of nodes"),
+        ([block(["n", {"op": "LayerNorm"}, [0]])] * 1001, "layer norms and attentions"),
         (exported(constants=[["c", "int64", [10**9], [1]]]), "do not fill its shape"),
         (exported(constants=[["c", "U99999999", [1], [1]]]), "no type of number"),
         (exported(weights=[["w", [-5, 10**9], 1]]), "no shape"),
         (exported(nodes=[["Relu", ["z"], ["y"], {}]]), "nothing has made"),
-        (exported(nodes=[["Sum", ["x"] * 200_000, ["y"], {}]]), "uses of tensors"),
+        (exported(nodes=[["Sum", ["x"] * 100_000, ["y"], {}]]), "uses of tensors"),
         (exported(padding=" " * 2**22), "characters"),
     ],
 )
@@ -63,7 +64,7 @@ def test_a_malformed_description_is_refused(description, problem):
 def test_the_number_of_nodes_has_a_limit():
     nodes = [[f"n{number}", RELU, [number]] for number in range(MAX_NODES + 1)]
     assert Network.read([block(*nodes[:-1])]).counts.peak_activations == 4 * 6 * 6
-    with pytest.raises(InputError, match="at most 10,000 nodes"):
+    with pytest.raises(InputError, match="at most 5,000 nodes"):
         Network.read([block(*nodes)])
 
 
