@@ -78,10 +78,6 @@ class Choices:
         canonical = self.canonical.take(self._row_starts + codes)
         return np.where(self.active(codes), canonical, np.uint8(UNUSED))
 
-    def normal(self, codes: bytes) -> bytes:
-        """Returns one arch's codes as normal codes."""
-        return self.normalise(np.frombuffer(codes, np.uint8)[None]).tobytes()
-
     def mark_unused(self, codes: bytes) -> bytes | None:
         """Returns one arch's canonical codes as normal codes, without NumPy's overhead.
 

@@ -11,6 +11,7 @@ from math import prod
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from latency_tables.base.arrays import Indices
 from latency_tables.errors import InputError, NotCoveredError, listing
@@ -81,18 +82,14 @@ class Layout:
     def cells_of(self, encoded: Encoded) -> Indices:
         """Returns, for each valid arch and each slot, an index into `cells`."""
         positions = self._positions.take(encoded[:, -1], mode="clip")
-        if len(positions) and positions.min() < 0:
+        # For a single arch, `min` would take as long as all the rest of this method.
+        if len(positions) and positions[positions.argmin()] < 0:
             raise self.uncovered(int(encoded[positions.argmin(), -1]))
         codes = encoded.astype(np.float32)
         codes[:, -1] = positions
-        cells = codes @ self._strides
+        cells: NDArray[np.float32] = codes.dot(self._strides)
         cells += self._starts
         return cells.astype(np.intp)
-
-    def cells_of_one(self, codes: bytes, resolution: int) -> Indices:
-        """Returns `cells_of` for a single arch."""
-        row = [*codes.replace(b"\xff", b"\0"), resolution]
-        return self.cells_of(np.array([row], np.int16)).ravel()
 
     def rows_of(self, encoded: Encoded) -> Indices:
         """Returns, for each valid arch and each slot, the row of its block, or EMPTY."""

@@ -188,10 +188,6 @@ class Space:
             raise InputError(f"this arch belongs to {arch.space.name}, not to {self.name}")
         return arch.codes, arch.resolution
 
-    def skim(self, arch: ArchLike) -> tuple[bytes, int]:
-        """Returns the codes and the resolution of `parse(arch)`."""
-        return self._read(arch)
-
     def encode(self, archs: Iterable[ArchLike], places: Iterable[str] | None = None) -> Encoded:
         """Returns archs in any spelling as rows of integers, with 0 for an unused variable.
 
