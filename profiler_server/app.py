@@ -17,6 +17,7 @@ from latency_tables.errors import STATUSES, LatlabError
 from profiler_server.guard import Guard
 from profiler_server.lab import Lab
 from profiler_server.routes import agents, jobs, models, status, tables
+from profiler_server.storage.database import Database
 
 _WEB = Path(__file__).with_name("web")
 _PAGE_POLICY = {
@@ -62,7 +63,7 @@ async def _problem(_: Request, error: Exception) -> Response:
         first = error.errors()[0]
         where = ".".join(str(part)[:60] for part in first["loc"][1:] or first["loc"])
         status_code, detail = 422, f"{where}: {first['msg'].removeprefix('Value error, ')}"
-    elif isinstance(error, LatlabError):
+    elif isinstance(error, LatlabError) and not Database.is_outage(error):
         status_code = next(
             (code for code, kind in STATUSES.items() if isinstance(error, kind)), 422
         )

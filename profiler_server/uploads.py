@@ -92,8 +92,12 @@ class Uploads:
             plain = confined.run("graph", path, shapes=json.loads(shapes), batch=batch)
         return ModelGraph.from_plain(plain)
 
-    def delete(self, model_id: str) -> None:
+    def delete(self, model_id: str, unless_needed: bool = False) -> None:
+        names_it = sa.cast(jobs.c.request, sa.Text).contains(model_id)
+        is_needed = sa.select(sa.exists().where(jobs.c.status.in_(queue.OPEN), names_it))
         with self._database.write() as db:
+            if unless_needed and db.scalar(is_needed):
+                return
             db.execute(sa.delete(model_pieces).where(model_pieces.c.model_id == model_id))
             db.execute(sa.delete(models).where(models.c.id == model_id))
 

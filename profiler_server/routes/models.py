@@ -40,9 +40,9 @@ def describe(request: Request, id: Id) -> Response:
 
 
 @router.delete("/models/{id}", status_code=204)
-def delete(request: Request, id: Id) -> None:
+def delete(request: Request, id: Id, unless_needed: bool = False) -> None:
     """Deletes a model. Its results stay, and its visits that are still to come fail."""
-    lab_of(request).uploads.delete(id)
+    lab_of(request).uploads.delete(id, unless_needed)
 
 
 def _view(model: Any) -> dict[str, Any]:
