@@ -10,14 +10,9 @@ from typing import Any, NamedTuple
 
 from latency_tables.base.identifiers import digest
 from latency_tables.errors import InputError, excerpt
-from latency_tables.network.fragment_format import read_fragment
+from latency_tables.network.limits import DEFAULT_LIMITS, NetworkLimits
 from latency_tables.network.op_fields import is_shape
 from latency_tables.network.ops import (
-    Attention,
-    BatchNorm,
-    Conv,
-    Exported,
-    LayerNorm,
     Op,
     Shape,
     describe_op,
@@ -26,16 +21,6 @@ from latency_tables.network.ops import (
 from latency_tables.network.swaps import read_swaps, swapped
 
 MAX_ELEMENTS = 2**29
-
-# These limit what `Network.read` accepts, and so the time and memory that writing a model takes.
-# For comparison, a net as deep as DenseNet-264 has about 1,000 nodes.
-MAX_NODES = 5_000
-MAX_NODE_INPUTS = 25_000
-MAX_NORMS_AND_ATTENTIONS = 1_000  # Each of these becomes tens of nodes in a file.
-MAX_CHANNELS = 1_000_000
-MAX_WEIGHTS = 2**31
-MAX_EXPORTED_CHARS = 2**22
-MAX_EXPORTED_LINKS = 100_000
 
 _NODE_NAME = re.compile(r"[^.\s\ud800-\udfff]{1,100}")  # Dots separate the parts of weights' names.
 
@@ -203,14 +188,18 @@ class Network:
         return [block.description for block in self.blocks]
 
     @classmethod
-    def read(cls, description: list[dict[str, Any]], max_weights: int = MAX_WEIGHTS) -> "Network":
+    def read(
+        cls, description: list[dict[str, Any]], limits: NetworkLimits = DEFAULT_LIMITS
+    ) -> "Network":
         """Returns the network that `describe` described.
 
         The description may come from anyone. One that is malformed or over a limit raises an
         InputError. An exported block's weights count as its graph has them, whatever it declares.
         """
+        if not isinstance(description, list | tuple) or not description:
+            raise InputError("a network's description is a list of one or more blocks")
         try:
-            _require_few_nodes(description)
+            limits.check_description(description)
             blocks = tuple(_read_block(block) for block in description)
         except InputError:
             raise
@@ -219,23 +208,8 @@ class Network:
         for before, after in pairwise(blocks):
             if before.output != after.input:
                 raise InputError(f"a block gives {before.output}, and the next takes {after.input}")
-        _require_cheap_to_write(blocks, max_weights)
+        limits.check_ops((node.op, x) for block in blocks for node, x, _ in block.walk())
         return cls(blocks)
-
-
-def _require_at_most(limit: int, count: int, what: str) -> None:
-    if count > limit:
-        raise InputError(f"a network may have at most {limit:,} {what}, and this has {count:,}")
-
-
-def _require_few_nodes(description: list[dict[str, Any]]) -> None:
-    """Refuses a description that is empty or too long, before any of it is built."""
-    if not isinstance(description, list | tuple) or not description:
-        raise InputError("a network's description is a list of one or more blocks")
-    _require_at_most(MAX_NODES, len(description), "blocks")
-    _require_at_most(MAX_NODES, sum(len(block["nodes"]) for block in description), "nodes")
-    input_count = sum(len(inputs) for block in description for _, _, inputs in block["nodes"])
-    _require_at_most(MAX_NODE_INPUTS, input_count, "inputs of nodes")
 
 
 def _read_block(description: dict[str, Any]) -> Block:
@@ -251,27 +225,3 @@ def _read_block(description: dict[str, Any]) -> Block:
         names.add(name)
         builder.add(name, read_op(op), *inputs)
     return builder.block()
-
-
-def _require_cheap_to_write(blocks: tuple[Block, ...], max_weights: int) -> None:
-    """Refuses blocks whose model file would be too large, or too costly to write."""
-    weights = channels = norms_and_attentions = exported_chars = exported_links = 0
-    for block in blocks:
-        for node, x, y in block.walk():
-            if isinstance(node.op, Exported):
-                exported_chars += len(node.op.fragment)
-                _require_at_most(MAX_EXPORTED_CHARS, exported_chars, "characters of exported graph")
-                fragment = read_fragment(node.op.fragment)
-                exported_links += fragment.link_count
-                weights += max(fragment.weight_count, node.op.params)
-            else:
-                weights += sum(map(prod, node.op.weights(x).values()))
-            # An int8 file lists a scale for each of these channels, outside its streamed weights.
-            if isinstance(node.op, Conv | BatchNorm):
-                channels += y[0]
-            if isinstance(node.op, LayerNorm | Attention):
-                norms_and_attentions += 1
-    _require_at_most(max_weights, weights, "parameters")
-    _require_at_most(MAX_NORMS_AND_ATTENTIONS, norms_and_attentions, "layer norms and attentions")
-    _require_at_most(MAX_EXPORTED_LINKS, exported_links, "uses of tensors in exported graphs")
-    _require_at_most(MAX_CHANNELS, channels, "channels in its convolutions and batch norms")

@@ -10,7 +10,8 @@ from latency_tables.building.random_nets import random_net
 from latency_tables.errors import InputError
 from latency_tables.lowering.model_file import model_bytes
 from latency_tables.network import ops
-from latency_tables.network.graph import MAX_NODES, Network
+from latency_tables.network.graph import Network
+from latency_tables.network.limits import DEFAULT_LIMITS, MEASURING_LIMITS, NetworkLimits
 
 SHAPE = (4, 6, 6)
 RELU = {"op": "Activation", "kind": "relu"}
@@ -62,17 +63,18 @@ def test_a_malformed_description_is_refused(description, problem):
 
 
 def test_the_number_of_nodes_has_a_limit():
-    nodes = [[f"n{number}", RELU, [number]] for number in range(MAX_NODES + 1)]
+    nodes = [[f"n{number}", RELU, [number]] for number in range(DEFAULT_LIMITS.nodes + 1)]
     assert Network.read([block(*nodes[:-1])]).counts.peak_activations == 4 * 6 * 6
     with pytest.raises(InputError, match="at most 5,000 nodes"):
         Network.read([block(*nodes)])
+    assert Network.read([block(*nodes)], MEASURING_LIMITS).output == SHAPE
 
 
 def test_a_fragments_weights_count_whatever_it_declares():
     description = exported(weights=[["w", [1000, 1000], 0.1]])
-    assert Network.read(description, max_weights=10**6).output == SHAPE
+    assert Network.read(description, NetworkLimits(weights=10**6)).output == SHAPE
     with pytest.raises(InputError, match="this has 1,000,000"):
-        Network.read(description, max_weights=10**6 - 1)
+        Network.read(description, NetworkLimits(weights=10**6 - 1))
 
 
 def variants(value):
@@ -107,14 +109,16 @@ def test_whatever_is_wrong_the_result_is_a_model_or_an_input_error(op):
     for variant in variants(description):
         for model_format in ("onnx", "tflite"):
             with suppress(InputError):
-                assert model_bytes(Network.read(variant, max_weights=10**6), model_format)
+                assert model_bytes(
+                    Network.read(variant, NetworkLimits(weights=10**6)), model_format
+                )
 
 
 def test_whatever_is_wrong_in_a_fragment_the_result_is_a_model_or_an_input_error():
     for variant in variants(json.loads(idioms.swap_halves(SHAPE, (1, 1)).fragment)):
         op = {"op": "Exported", "fragment": json.dumps(variant), "result": list(SHAPE)}
         with suppress(InputError):
-            assert model_bytes(Network.read(one(op), max_weights=10**6), "onnx")
+            assert model_bytes(Network.read(one(op), NetworkLimits(weights=10**6)), "onnx")
 
 
 @pytest.mark.parametrize("exported", [False, True])
