@@ -56,12 +56,20 @@ def _top(
     """
 
 
-def main() -> None:
-    """Exits with 1 for a negative answer, 2 for an error and 130 when interrupted."""
-    for ending in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(ending, signal.default_int_handler)
+def run(arguments: list[str]) -> int:
+    """Runs one command, and returns 1 for a negative answer, 2 for an error, 130 if interrupted."""
     try:
-        app(prog_name="latlab")
+        app(arguments, prog_name="latlab")
+    except SystemExit as ending:
+        return int(ending.code or 0)
     except LatlabError as error:
         print(f"latlab: {error}", file=sys.stderr)
-        sys.exit(2)
+        return 2
+    return 0
+
+
+def main() -> None:
+    """Runs the command that this process was started with."""
+    for ending in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(ending, signal.default_int_handler)
+    sys.exit(run(sys.argv[1:]))
