@@ -15,7 +15,7 @@ from latency_tables.network.ops import Op, Shape
 class NetworkLimits:
     """The most of each thing that a network may hold.
 
-    Within the defaults, `model_pieces` takes about 250 MB at worst, so they suit a server. For
+    Within the defaults, `model_pieces` needs under 250 MB, so they suit a server. For
     comparison, a net as deep as DenseNet-264 has about 1,000 nodes.
     """
 
