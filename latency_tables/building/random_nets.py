@@ -5,9 +5,7 @@ kernel is timed with realistic neighbours and with its weights as cold as they w
 Each net is a stem, a few stages of motifs, and then a classifier or a decoder.
 """
 
-from collections.abc import Mapping
 from random import Random
-from typing import Any
 
 from latency_tables.building import idioms
 from latency_tables.building.random_layers import RandomNetBuilder, log_uniform
@@ -15,7 +13,6 @@ from latency_tables.building.random_motifs import CONVOLUTION_MOTIFS, TOKEN_MOTI
 from latency_tables.errors import InputError
 from latency_tables.network import ops
 from latency_tables.network.graph import Network
-from latency_tables.protocol import messages
 from latency_tables.protocol.target import Target
 
 # A net is kept if it is within limits that are drawn from these ranges. So very small and very
@@ -31,17 +28,8 @@ _MAX_GATHERED_CHANNELS = 1000  # The fragment lists the index of each.
 
 def random_net_for(seed: str, target: Target) -> Network:
     """Returns the random network of that seed, made of ops that the target can run."""
-    return _random_net_in(seed, target.abilities.model_format, target.precision)
-
-
-def for_target(seed: str, target: Mapping[str, Any]) -> Network:
-    """Returns what `random_net_for` does, for a target that is given as its JSON."""
-    return _random_net_in(seed, messages.model_format(target), target["precision"])
-
-
-def _random_net_in(seed: str, model_format: str | None, precision: str) -> Network:
-    is_fp32 = precision == "fp32"
-    return random_net(seed, exported=is_fp32 and model_format == "onnx", tokens=is_fp32)
+    is_fp32, is_onnx = target.precision == "fp32", target.abilities.model_format == "onnx"
+    return random_net(seed, exported=is_fp32 and is_onnx, tokens=is_fp32)
 
 
 def random_net(seed: str, exported: bool, tokens: bool = False) -> Network:
