@@ -19,6 +19,7 @@ from latency_tables.base.arrays import Floats
 from latency_tables.base.disk import read_text
 from latency_tables.base.identifiers import digest
 from latency_tables.base.outputs import FileKind
+from latency_tables.base.table_format import MAX_TABLE_BYTES
 from latency_tables.errors import InputError, listing
 from latency_tables.exchange.peer_yaml import Means, read_means
 from latency_tables.network import ops
@@ -26,8 +27,9 @@ from latency_tables.network.blocks import Recipe, make_block
 from latency_tables.network.ops import Shape
 from latency_tables.spaces.layout import EMPTY, Layout, lay_out
 from latency_tables.spaces.space import Space
+from latency_tables.tables.block_rows import BlockRows
 from latency_tables.tables.block_table import Table
-from latency_tables.tables.file import MAX_TABLE_BYTES, make_table
+from latency_tables.tables.heading import Heading, Source
 
 
 class Dialect(NamedTuple):
@@ -134,7 +136,9 @@ def import_texts(
             row_ms[entry.rows] = 0.0
             row_ms[entry.rows[0]] = by_resolution[resolution].get(entry.key.lower(), np.nan)
         _require_a_priced_net(layout, row_ms, name, position)
-    return make_table(layout, row_ms, {"kind": "import", "format": name})
+    return Table.new(
+        Heading(source=Source(kind="import", format=name)), BlockRows.of(layout, row_ms)
+    )
 
 
 def _can_hold(space: Space, name: str) -> bool:

@@ -7,6 +7,7 @@ holds the row of a block.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
@@ -67,7 +68,7 @@ class Layout:
         self._positions = np.full(MAX_RESOLUTION + 2, -1, dtype=np.float32)
         self._positions[list(self.space.resolutions)] = range(len(self.space.resolutions))
 
-    @property
+    @cached_property
     def keys(self) -> list[str]:
         """The hash of each row's block."""
         return [make_block(recipe).key for recipe in self.recipes]

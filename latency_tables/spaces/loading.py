@@ -15,6 +15,7 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from latency_tables.base import table_format
 from latency_tables.base.disk import read_text
 from latency_tables.base.identifiers import SPACE_NAME
 from latency_tables.errors import InputError
@@ -28,7 +29,6 @@ MAX_SPACE_BYTES = 2**20
 SpaceLike: TypeAlias = Space | str | PathLike[str] | Mapping[str, Any]
 
 _DEFAULT_NAME = "custom"
-_MAX_TABLE_BYTES = 32 * 2**20
 _PATH_AND_RULES = re.compile(r"(?i)(?P<path>.*?\.(ya?ml|py|json))(\+(?P<rules>[^/\\]*))?")
 
 
@@ -82,12 +82,12 @@ def _from_file(path: Path) -> Space:
 
 def _from_table(path: Path) -> Space:
     """Returns the space that a table's file embeds, without reading the table's rows."""
-    text = read_text(path, _MAX_TABLE_BYTES)
+    text = read_text(path, table_format.MAX_TABLE_BYTES)
     try:
         table = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not JSON ({error})") from None
-    if not isinstance(table, dict) or table.get("format") != "latlab-table":
+    if not isinstance(table, dict) or table.get("format") != table_format.FORMAT:
         raise InputError(f"{path} is not a latlab table; describe a space in a .yaml or .py file")
     spec = table.get("space")
     if not spec:

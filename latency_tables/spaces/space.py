@@ -17,6 +17,8 @@ from latency_tables.spaces.definitions import Definitions, Exporter, Spec
 from latency_tables.spaces.slots import UNUSED, Slot, check_size, read_slots, read_variables
 from latency_tables.spaces.spelling import ArchNotation, read_resolution
 
+_UNUSED_TO_ZERO = bytes.maketrans(bytes([UNUSED]), b"\0")
+
 ArchLike: TypeAlias = "Arch | str | Mapping[str, Any]"
 
 # These parts of a description decide which networks it makes. Default resolutions do not.
@@ -205,10 +207,18 @@ class Space:
             failed = len(resolutions)
             place = list(places)[failed] if places else f"arch {failed + 1} of {len(archs)}"
             raise InputError(f"{place}: {error}") from None
+        return self._as_array(codes, resolutions)
+
+    def encode_one(self, arch: ArchLike) -> Encoded:
+        """Returns what `encode` does for a list of one arch, but its errors name no position."""
+        codes, resolution = self._read(arch)
+        return self._as_array(codes, [resolution])
+
+    def _as_array(self, codes: bytes | bytearray, resolutions: list[int]) -> Encoded:
         width = len(self.choices.variables)
-        encoded = np.empty((len(archs), width + 1), dtype=np.int16)
-        rows = np.frombuffer(codes.replace(bytes([UNUSED]), b"\0"), np.uint8)
-        encoded[:, :-1] = rows.reshape(len(archs), width)
+        encoded = np.empty((len(resolutions), width + 1), dtype=np.int16)
+        rows = np.frombuffer(codes.translate(_UNUSED_TO_ZERO), np.uint8)
+        encoded[:, :-1] = rows.reshape(len(resolutions), width)
         encoded[:, -1] = resolutions
         return encoded
 

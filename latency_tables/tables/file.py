@@ -5,22 +5,19 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NoReturn
 
-from latency_tables.base.arrays import Floats
 from latency_tables.base.disk import read_bytes
 from latency_tables.base.outputs import FileKind, write_file
+from latency_tables.base.table_format import FORMAT, VERSION
+from latency_tables.base.table_format import MAX_TABLE_BYTES as MAX_TABLE_BYTES
 from latency_tables.base.typed_json import from_json, to_json
 from latency_tables.errors import InputError, excerpt
 from latency_tables.kernels.pricing import KernelRows
-from latency_tables.spaces.layout import Layout
 from latency_tables.tables.block_rows import BlockRows
 from latency_tables.tables.block_table import Table
-from latency_tables.tables.heading import Heading, Source
+from latency_tables.tables.heading import Heading
 from latency_tables.tables.interface import LatencyTable
 from latency_tables.tables.kernel_table import KernelTable
 from latency_tables.tables.released import upgrade_version_1
-
-FORMAT, VERSION = "latlab-table", 2
-MAX_TABLE_BYTES = 32 * 2**20
 
 _SOURCE_ADJECTIVES = {"build": "a measured", "fit": "a fitted", "import": "an imported"}
 
@@ -114,7 +111,3 @@ def _one_per_line(value: Any) -> str:
         return json.dumps(value, allow_nan=False)
     lines = ",\n".join(f"  {json.dumps(entry, allow_nan=False)}" for entry in value)
     return f"[\n{lines}\n ]"
-
-
-def make_table(layout: Layout, row_ms: Floats, source: dict[str, Any]) -> Table:
-    return Table.new(Heading(source=Source(**source)), BlockRows.of(layout, row_ms))

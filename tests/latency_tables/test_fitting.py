@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 from scipy.stats import spearmanr
@@ -6,7 +8,11 @@ from latency_tables import get_space
 from latency_tables.errors import InputError, NotCoveredError
 from latency_tables.exchange.records import read_records
 from latency_tables.fitting.from_measurements import fit_table
+from latency_tables.fitting.gaussian import Matrix, Posterior, Prior
 from latency_tables.fitting.judging import mean_error
+from latency_tables.fitting.regression import Observations, fit_rows
+from latency_tables.fitting.row_features import RowFeatures
+from latency_tables.spaces.layout import lay_out
 from tests.support import simulated
 
 
@@ -86,3 +92,27 @@ def test_ten_real_measurements_rank_a_gpu(data, name, file, column, least):
     assert (
         np.median([spearmanr(t.predict_many(nets[4000:]), ms[4000:])[0] for t in tables]) >= least
     )
+
+
+def test_a_fit_of_many_rows_takes_memory_in_proportion_to_them():
+    choices = {"w": list(range(8, 200, 8)), "k": [1, 3, 5, 7], "a": ["relu", "hswish"]}
+    layer = {"out": {"choice": "w"}, "kernel": {"choice": "k"}, "act": {"choice": "a"}}
+    layers = [{"block": "conv", "repeat": 3} | layer]
+    space = get_space({"resolutions": [32, 48], "choices": choices, "layers": layers})
+    features, (nets, ms) = RowFeatures(lay_out(space)), measured(space, 200)
+    observations = Observations(features.usage(nets), ms, np.ones(200), np.zeros(200, int))
+    tracemalloc.start()
+    fit = fit_rows(features, observations)
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(fit.row_ms) > 9000 and peak_bytes < 15_000 * len(fit.row_ms)
+    nets, ms = measured(space, 100, seed=1)
+    assert mean_error(features.usage(nets) @ fit.row_ms, ms) < 2
+
+
+def test_the_manuals_worked_example():
+    """One visit to a net of two blocks, each with a prior sd of 10%, and a noise of 1%."""
+    prior = Prior(Matrix(np.diag([0.1, 0.3])))
+    posterior = Posterior(prior, Matrix([[1 / 4, 1 / 4]]) / 0.01)
+    departures = posterior.mean(np.array([np.log(4.4 / 4)]) / 0.01)
+    assert ([1, 3] + departures).round(2).tolist() == [1.04, 3.34]

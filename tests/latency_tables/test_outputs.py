@@ -69,7 +69,11 @@ def test_a_fit_does_not_replace_a_measured_table(path, table):
 
 @pytest.mark.parametrize("suffix", ["png", "svg", "pdf", "jpg"])
 def test_only_our_own_picture_is_drawn_over(tmp_path, suffix):
-    ours, theirs, figure = tmp_path / f"ours.{suffix}", tmp_path / f"theirs.{suffix}", Figure((1, 1))
+    ours, theirs, figure = (
+        tmp_path / f"ours.{suffix}",
+        tmp_path / f"theirs.{suffix}",
+        Figure((1, 1)),
+    )
     save_picture(figure, ours)
     save_picture(figure, ours)
     figure.savefig(theirs)

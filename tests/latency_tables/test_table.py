@@ -3,6 +3,7 @@ import json
 import pickle
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from latency_tables.errors import InputError, NotCoveredError
 from latency_tables.spaces.builtin_spaces import space_names
 from latency_tables.tables.file import parse_table, table_bytes
 from tests.support import simulated
+from tests.support.random_spaces import space_descriptions
 from tests.support.tables import document_of, exact_table, results_of
 
 
@@ -131,3 +133,34 @@ def test_a_file_whose_keys_were_sorted_gives_the_same_numbers(table):
     resorted = parse_table(json.dumps(document_of(table), sort_keys=True))
     for spell in (str, lambda arch: arch.to_dict()):
         assert list(map(resorted, map(spell, archs))) == list(map(table, archs))
+
+
+@given(space_descriptions())
+def test_a_saved_and_loaded_table_is_the_same_table(description):
+    table = exact_table(get_space(description))
+    loaded = parse_table(table_bytes(table))
+    archs = table.space.sample(5, seed=0)
+    assert (loaded.heading, loaded.body, loaded.space) == (table.heading, table.body, table.space)
+    assert loaded.layout.keys == [row.key for row in table.body.rows]
+    assert loaded.predict_many(archs) == pytest.approx(simulated.truth(archs))
+
+
+def test_every_route_refuses_a_choice_that_is_no_option():
+    table = exact_table(get_space("cnas-resnet"))
+    for route in (table, table.predict, table.breakdown, lambda a: table.predict_many([a])):
+        with pytest.raises(InputError, match=r"ks\[0\] is '7'"):
+            route("6,6,5:7,7,7:6,6,6@41")
+
+
+def test_a_first_lookup_does_not_grow_with_the_combinations_of_choices():
+    """Twelve concatenating layers make 8,190 cells, where a table of lookups had 800,000."""
+    grow = [{"op": "conv", "out": "$growth"}, {"op": "concat", "with": "input"}]
+    layers = [{"block": "grow", "growth": {"choice": "growth"}, "repeat": 12}]
+    description = {"choices": {"growth": [8, 16]}, "blocks": {"grow": grow}, "layers": layers}
+    table = exact_table(get_space(description | {"resolutions": [16]}))
+    arch = table.space.largest()
+    tracemalloc.start()
+    ms = table.predict(str(arch)).latency_ms
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert ms == pytest.approx(simulated.truth([arch])[0]) and peak_bytes < 100_000
