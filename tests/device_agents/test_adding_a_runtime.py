@@ -11,6 +11,10 @@ from pathlib import Path
 from tests.support import models
 
 ROOT = Path(__file__).parents[2]
+_PRINT_OPTIONS = """
+from pfnas_client.cli.target_options import with_settings
+print(*with_settings(lambda settings: None).__signature__.parameters)
+"""
 
 
 def test_the_pages_toy_runtime_measures_with_its_own_option(tmp_path):
@@ -23,10 +27,11 @@ def test_the_pages_toy_runtime_measures_with_its_own_option(tmp_path):
     registry.write_text(registry.read_text().replace('",\n)\n', f'",\n{registration})\n', 1))
     models.save(models.residual(), tmp_path / "resnet50.onnx")
 
-    def latlab(*arguments):
+    def python(*arguments):
         environment = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
-        program = [sys.executable, "-m", "pfnas_client", *arguments]
+        program = [sys.executable, *arguments]
         return subprocess.check_output(program, cwd=tmp_path, env=environment, text=True)
 
-    (result,) = json.loads(latlab(*command.split(), "--json"))
+    assert "keep_tensors" in python("-c", _PRINT_OPTIONS).split()
+    (result,) = json.loads(python("-m", "pfnas_client", *command.split(), "--json"))
     assert result["latency_ms"] > 0

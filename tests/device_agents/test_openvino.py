@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from device_agents.settings import Settings
 from latency_tables.errors import InputError
 from latency_tables.kernels.fusion import TO_BLOCKED, TO_PLAIN
 from tests.device_agents.items import BLOCK, NET
+from tests.support.processes import latlab
 
 
 def test_opening_it_loads_no_telemetry():
@@ -59,3 +61,12 @@ def test_a_cold_or_disturbed_run_is_taken_out_of_the_running_averages():
         request.profiling_info = [SimpleNamespace(node_name="conv", real_time=average)]
         counters.read()
     assert counters.mean_ms([1, 2, 4]) == {"conv": pytest.approx(0.1, abs=0.002)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("space", ["cnas-small", "ops"])
+def test_it_builds_both_kinds_of_table(space, tmp_path):
+    latlab("build", space, "--runtime", "openvino", "--seconds", 30, "-o", tmp_path / "table.json")
+    stored = json.loads((tmp_path / "table.json").read_text())
+    assert stored["target"]["runtime"] == "openvino"
+    assert stored["error"]["kendall_tau"] > 0

@@ -133,6 +133,17 @@ def test_a_users_model_is_profiled_under_its_own_names_at_the_given_shapes(measu
     assert kernel.shape == [1, 24, 32]
 
 
+@pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
+def test_each_input_gets_its_own_shape_even_if_another_is_unused(measurer, runtime):
+    body = """(float[A] unused, float[B,C] right, float[D,B] left) => (float[D,C] product) {
+        product = MatMul(left, right)
+    }"""
+    content = models.from_text(body).SerializeToString()
+    shapes = {"unused": [7], "right": [3, 5], "left": [2, 3]}
+    outcome = measure_model(measurer(runtime=runtime), content, shapes, by_kernel=True)
+    assert [kernel.shape for kernel in outcome.visit.kernels] == [[2, 5]]
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
