@@ -115,4 +115,4 @@ def test_the_manuals_worked_example():
     prior = Prior(Matrix(np.diag([0.1, 0.3])))
     posterior = Posterior(prior, Matrix([[1 / 4, 1 / 4]]) / 0.01)
     departures = posterior.mean(np.array([np.log(4.4 / 4)]) / 0.01)
-    assert ([1, 3] + departures).round(2).tolist() == [1.04, 3.34]
+    assert (np.array([1, 3]) + departures).round(2).tolist() == [1.04, 3.34]
