@@ -57,7 +57,7 @@ def winners(table: Table) -> list[str]:
 
 def baselines(table: Table, home: Path, nets: list[str]) -> dict[str, np.ndarray]:
     space, fitted = table.space, visits_by_net(home, "fit")
-    lone = np.array([row["lone_ms"] for row in table.document["rows"]] + [0], dtype=float)
+    lone = np.array([row.lone_ms for row in table.body.rows] + [0], dtype=float)
     ms = np.array([np.median(visits) for visits in fitted.values()])
     macs = [count_many(space, space.encode(archs))[:, 1] for archs in (list(fitted), nets)]
     return {
@@ -70,10 +70,8 @@ def judge(
     table: Table, home: Path, visits: dict[str, list[float]], nets: list[str], edges: list[str]
 ) -> dict[str, float]:
     truth, edge_truth = (np.array([np.median(visits[n]) for n in each]) for each in (nets, edges))
-    references = table.document["references"]
-    drift = np.exp(
-        np.mean([np.log(np.median(visits[r["arch"]]) / r["latency_ms"]) for r in references])
-    )
+    references = table.heading.references
+    drift = np.exp(np.mean([np.log(np.median(visits[r.arch]) / r.latency_ms) for r in references]))
     predicted, (low, high) = table.predict_many(nets), table.bounds(nets)
     singles = np.array([visits[net] for net in nets]).T
     at_edges = table.predict_many(edges) * drift
@@ -147,21 +145,21 @@ def main() -> None:
         table = built[0][0]
         nets = table.space.texts(table.space.sample_encoded(given.nets))
         edges = [str(table.space.smallest()), str(table.space.largest()), *winners(table)]
-        references = [net["arch"] for each, _ in built for net in each.document["references"]]
+        references = [net.arch for each, _ in built for net in each.heading.references]
         (folder / "nets.json").write_text(json.dumps(nets + edges + references))
         test = ["--file", folder / "nets.json", "--visits", given.visits]
         run_latlab("bench", given.space, *test, *target, home=folder / "test")
         visits = visits_by_net(folder / "test", "bench")
 
         for row, (each, home) in zip(rows, built, strict=True):
-            row |= judge(each, home, visits, nets, edges) | {"verdict": each.error["verdict"]}
+            row |= judge(each, home, visits, nets, edges) | {"verdict": each.error.verdict}
         if len(rows) > 1 and not given.busy:
             figures = [name for name in rows[0] if name not in ("build", "verdict")]
             rows.append(
                 {"build": "median"} | {n: float(np.median([r[n] for r in rows])) for n in figures}
             )
         halves = [np.array([np.median(visits[net][half::2]) for net in nets]) for half in (0, 1)]
-        print(given.space, *target, "on", table.target["hardware"])
+        print(given.space, *target, "on", table.target.hardware)
         print(f"truth: split-half noise {mean_error(*halves):.2f}%, tau {kendall_tau(*halves)}\n")
         show(rows)
         if given.fit:

@@ -14,8 +14,8 @@ import torch
 
 from benchmarks.common import seconds, show
 from device_agents.runtimes import open_runtime
-from device_agents.runtimes.base import Task
-from device_agents.runtimes.onnx_runtime import ort
+from device_agents.runtimes.onnx_runtime import import_onnxruntime
+from device_agents.runtimes.task import Task
 from device_agents.settings import Settings
 from latency_tables import get_space
 from latency_tables.exchange.formats import export_files
@@ -26,7 +26,8 @@ SPACE = get_space("ofa-mbv3-w1.2")
 
 def loading() -> None:
     supernet, archs = ofa_package.supernet(SPACE.name), SPACE.sample(9, seed=1)
-    onnx, tflite = (open_runtime(Settings(runtime=name)) for name in ("onnxruntime", "tflite"))
+    onnx, tflite = (open_runtime(Settings.of(runtime=name)) for name in ("onnxruntime", "tflite"))
+    ort = import_onnxruntime()
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
 

@@ -30,6 +30,7 @@ from latency_tables.errors import DeviceUnavailableError, LatlabError, Measureme
 from latency_tables.lowering.model_file import can_write
 from latency_tables.network.blocks import Recipe, make_network
 from latency_tables.network.graph import Network
+from latency_tables.network.limits import MEASURING_LIMITS
 from latency_tables.protocol.messages import Visit
 
 # This runs at the start, so that a runtime that cannot work says so before it takes any work.
@@ -97,7 +98,9 @@ class _Worker:
         if item.kind == "model":
             task = Task(content=content, shapes=item.model.shapes)
         else:
-            task = Task(Network.read(item.network), inner=item.inner, content=content)
+            task = Task(
+                Network.read(item.network, MEASURING_LIMITS), inner=item.inner, content=content
+            )
         if not item.by_kernel:
             return self._runtime.visit(task)
         if not self._runtime.times_kernels:

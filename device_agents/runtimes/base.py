@@ -100,7 +100,9 @@ class Runtime(ABC):
             return task.content
         assert task.network is not None and self.model_format is not None
         batch, precision = self.settings.batch, self.settings.precision
-        return model_bytes(task.network, self.model_format, batch, precision, task.inner)
+        return model_bytes(
+            task.network, self.model_format, batch, precision, task.inner, stamped=False
+        )
 
     def refuse(self, precision: Precision, reason: str) -> None:
         """Raises an InputError with the reason if the settings ask for this precision."""

@@ -11,13 +11,14 @@ from dataclasses import replace
 from latency_tables.errors import InputError, excerpt
 from latency_tables.network import ops
 from latency_tables.network.graph import BlockBuilder
+from latency_tables.network.token_blocks import TOKEN_BLOCK_TYPES
 
 Size = int | tuple[int, int]
 """One side of a square, or a height and a width."""
 
 INPUT = 0
 """The number of the tensor that is a block's input."""
-FLAGS = ("bn", "bias", "se", "smooth", "pool", "optional")
+FLAGS = ("bn", "bias", "se", "smooth", "pool", "optional", "norm_first")
 """The parameters of blocks and of steps that are true or false."""
 FLAG_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -226,7 +227,8 @@ def classifier(builder: BlockBuilder, classes: int, pool: bool = True) -> None:
     linear(builder, classes)
 
 
-BLOCK_TYPES: dict[str, Callable[..., None]] = {
+# No block of a user's own may have one of these names.
+RESERVED_BLOCK_TYPES: dict[str, Callable[..., None]] = {
     add_block.__name__: add_block
     for add_block in (
         *(conv, separable, residual_conv, mbconv, fbnet, basic, bottleneck, skip, identity),
@@ -234,6 +236,8 @@ BLOCK_TYPES: dict[str, Callable[..., None]] = {
         *(activation, batch_norm, shuffle, take, linear, classifier),
     )
 }
+# Users often call a block of their own `attention`, so theirs comes before a type of that name.
+BLOCK_TYPES = RESERVED_BLOCK_TYPES | TOKEN_BLOCK_TYPES
 
 
 def read_flag(name: str, value: object) -> object:

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from latency_tables.base.identifiers import digest
 from latency_tables.errors import InputError
-from latency_tables.network.block_types import BLOCK_TYPES
+from latency_tables.network.block_types import RESERVED_BLOCK_TYPES
 from latency_tables.network.blocks import DEFINITION, Recipe
 from latency_tables.network.ops import Shape
 from latency_tables.network.steps import Step
@@ -49,7 +49,7 @@ class Definitions:
     def recipe(self, block: str, params: dict[str, Any], shape: Shape) -> Recipe:
         """Returns the recipe of a block. That of a user's own block includes its steps."""
         steps = self._steps.get(block)
-        if steps is None and self.has_modules and block not in BLOCK_TYPES:
+        if steps is None and self.has_modules and block not in RESERVED_BLOCK_TYPES:
             steps = self._exported_steps(Recipe.of(block, params, shape))
         return Recipe.of(block, params | {DEFINITION: steps} if steps else params, shape)
 

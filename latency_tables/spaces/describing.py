@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, Valida
 from latency_tables.base.identifiers import SPACE_NAME
 from latency_tables.errors import InputError, listing
 from latency_tables.network import ops
-from latency_tables.network.block_types import BLOCK_TYPES
+from latency_tables.network.block_types import RESERVED_BLOCK_TYPES
 from latency_tables.network.steps import EXPORTED, JOINS
 from latency_tables.spaces import slots
 from latency_tables.spaces.builtin_spaces import is_space
@@ -156,7 +156,7 @@ def _check_own_blocks(spec: Spec) -> None:
     """Checks the names of the user's blocks, and the ONNX graph of each exported step."""
     for part in ("blocks", "exports"):
         for name, steps in spec.get(part, {}).items():
-            if name in BLOCK_TYPES or name in JOINS or name in ops.ACTIVATIONS:
+            if name in RESERVED_BLOCK_TYPES or name in JOINS or name in ops.ACTIVATIONS:
                 raise InputError(f"{part} > {name}: latlab has a block or an op of that name")
             for step in steps:
                 if step["op"] == EXPORTED:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from latency_tables.errors import InputError, excerpt
-from latency_tables.network.block_types import BLOCK_TYPES, FLAG_WORDS, FLAGS
+from latency_tables.network.block_types import FLAG_WORDS, FLAGS, RESERVED_BLOCK_TYPES
 from latency_tables.network.blocks import DEFINITION
 from latency_tables.spaces.plain_yaml import MAX_VALUES
 
@@ -66,7 +66,9 @@ class Tidier:
         name = re.sub(r"\W+", "", getattr(function, "__name__", "module")).lower()
         if not is_block:
             name += CALLABLE_SUFFIX
-        while name in BLOCK_TYPES or self.modules.setdefault(name, function) is not function:
+        while (
+            name in RESERVED_BLOCK_TYPES or self.modules.setdefault(name, function) is not function
+        ):
             name += "_"
         return name
 

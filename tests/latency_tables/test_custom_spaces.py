@@ -338,13 +338,13 @@ def test_yaml_that_cannot_be_built_is_refused(text):
 @pytest.mark.parametrize(
     ("fragment", "problem"),
     [
-        ([[1]], "a fragment is JSON text"),
-        ("{", "fragment: Invalid JSON"),
+        ([[1]], "fragment: Input should be a valid string"),
+        ("{", "graph is malformed"),
         ({"nodes": [["Frobnicate", ["x"], ["y"], {}]]}, "holds 'Frobnicate'"),
-        ({"nodes": [["Relu", ["z"], ["y"], {}]]}, "reads 'z'"),
+        ({"nodes": [["Relu", ["z"], ["y"], {}]]}, "reads a tensor that nothing has made"),
         ({"weights": [["w", [10**6, 10**6], 0.1]]}, "1,000,000,000,000 weights"),
-        ({"constants": [["c", "int64", [10**9], [1]]]}, "do not fit its shape"),
-        ({"result": "z"}, "never makes its result"),
+        ({"constants": [["c", "int64", [10**9], [1]]]}, "do not fill its shape"),
+        ({"result": "z"}, "nothing makes its result"),
     ],
 )
 def test_a_fragment_in_a_description_is_checked(fragment, problem):
@@ -358,6 +358,21 @@ def test_a_fragment_in_a_description_is_checked(fragment, problem):
     assert described(json.dumps(sound)).largest().network().output == (3, 32, 32)
     with pytest.raises(InputError, match=f"blocks > own.*{problem}"):
         described(json.dumps(sound | fragment) if isinstance(fragment, dict) else fragment)
+
+
+def test_a_transformer_is_a_block_type_and_a_users_block_of_that_name_comes_first():
+    def kinds(**description):
+        patches = {"block": "conv", "out": 16, "kernel": 4, "stride": 4}
+        layers = [patches, {"block": "attention", "heads": {"choice": "heads"}} | description]
+        blocks = {"blocks": own} if own else {}
+        space = get_space({"resolutions": 16, "choices": {"heads": [2]}, "layers": layers} | blocks)
+        return [type(node.op).__name__ for node in space.largest().network().blocks[1].nodes]
+
+    own = {}
+    assert "Attention" in kinds(block="transformer", norm_first="no")
+    assert kinds(block="transformer", norm_first="no")[-1] == "LayerNorm"
+    own = {"attention": [{"op": "conv", "out": 8, "groups": "$heads", "bn": False}]}
+    assert kinds() == ["Conv"]
 
 
 def dense_space(layers):
