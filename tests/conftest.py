@@ -49,12 +49,16 @@ def kernel_lab(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kernels")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LATLAB_LOCK_DIR", str(folder))
-        yield from kernels.lab(folder, "onnxruntime", 14)
+        with kernels.lab(folder) as lab:
+            yield lab
 
 
 @pytest.fixture(scope="session")
-def kernel_table(kernel_lab):
-    return kernel_lab.table
+def kernel_table(tmp_path_factory):
+    """A released table, as if it had been built on this machine."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LATLAB_LOCK_DIR", str(tmp_path_factory.mktemp("kernels")))
+        return kernels.on_this_machine(kernels.released_table())
 
 
 @pytest.fixture(scope="session")

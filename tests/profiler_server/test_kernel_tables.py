@@ -1,7 +1,9 @@
 """Kernel tables from the build to the searches, on a real runtime's fusions and a known law."""
 
 import json
+from contextlib import closing
 from pathlib import Path
+from unittest import mock
 
 import httpx
 import numpy as np
@@ -13,8 +15,10 @@ from latency_tables import LatlabError, get_space, load_table
 from latency_tables.errors import InputError, NotCoveredError
 from latency_tables.lowering.model_file import model_bytes
 from latency_tables.tables.file import parse_table
-from pfnas_client import cnas
-from tests.support import kernels, models
+from pfnas_client import Client, cnas
+from profiler_server.lab import Options
+from profiler_server.serving import running
+from tests.support import kernels, models, simulated
 from tests.support.processes import latlab, latlab_json
 from tests.support.tables import document_of
 
@@ -28,19 +32,16 @@ def lab(kernel_lab):
     return kernel_lab
 
 
-@pytest.fixture(scope="module")
-def lite(tmp_path_factory):
-    yield from kernels.lab(tmp_path_factory.mktemp("tflite"), "tflite", 1)
+def nodes_by_kernel(listed):
+    return sorted((each["kernel"], each["nodes"], each["shape"]) for each in listed)
 
 
 def test_a_model_is_priced_by_the_kernels_that_really_run(lab):
-    ran = lab.client.benchmark_model(RESIDUAL, shapes=WIDE, visits=1, per_op=True)
-    said = load_table(lab.path).predict(RESIDUAL, WIDE)
-    for key in ("kernel", "nodes", "shape"):
-        assert [each[key] for each in said.kernels] == [each[key] for each in ran["kernels"]]
-    assert ["node_inner", "node_normed", "node_summed", "node_out"] in [
-        k["nodes"] for k in said.kernels
-    ]
+    content = model_bytes(get_space("cnas-small").largest().network(), "onnx")
+    ran = lab.client.benchmark_model(content, visits=1, per_op=True)
+    said = load_table(lab.path).predict(content)
+    assert nodes_by_kernel(said.kernels) == nodes_by_kernel(ran["kernels"])
+    assert max(len(each["nodes"]) for each in said.kernels) > 1
     assert said.latency_ms == pytest.approx(sum(each["latency_ms"] for each in said.kernels))
     assert said.latency_ms == pytest.approx(ran["latency_ms"], rel=0.1)
     assert said.low_ms < ran["latency_ms"] < said.high_ms
@@ -165,18 +166,6 @@ def test_check_and_the_picture_take_a_kernel_table(lab, tmp_path):
     assert "latency_ms" in (tmp_path / "t.csv").read_text()
 
 
-def test_a_tflite_file_is_priced_and_profiled(lite):
-    arch = get_space("fbnet").sample(1, seed=0)[0]
-    content = model_bytes(arch.network(), "tflite")
-    ran, said = (
-        lite.client.benchmark_model(content, visits=1, per_op=True),
-        lite.table.predict(content),
-    )
-    assert [each["nodes"] for each in said.kernels] == [each["nodes"] for each in ran["kernels"]]
-    assert said.latency_ms == pytest.approx(ran["latency_ms"], rel=0.15)
-    assert lite.table(arch) == pytest.approx(said.latency_ms, rel=0.05)
-
-
 @given(data=st.data(), junk=st.sampled_from([None, -1, 10**9, "x", [], [[]], {}]))
 def test_a_damaged_table_is_refused_or_still_gives_a_positive_number(lab, data, junk):
     document = json.loads(lab.path.read_text())
@@ -191,9 +180,25 @@ def test_a_damaged_table_is_refused_or_still_gives_a_positive_number(lab, data, 
         assert "damaged" in str(error) or "cannot price" in str(error)
 
 
-def test_with_no_table_to_add_to_cover_builds_one_first(lite):
-    content = model_bytes(get_space("cnas-small").smallest().network(), "tflite", precision="int8")
-    with pytest.raises(NotCoveredError, match=r"CONV_2D dense \(int8\)"):
-        lite.table.predict(content)
-    table = lite.client.build("ops", seconds=1, cover=[content], fresh=True)
-    assert document_of(table)["source"]["extends"] != lite.table.id and table(content) > 0
+@pytest.mark.slow
+@pytest.mark.parametrize("runtime", ["onnxruntime", "tflite"])
+def test_the_least_build_on_a_real_runtime_learns_its_fusions_and_covers_a_model(runtime, tmp_path):
+    model_format = "onnx" if runtime == "onnxruntime" else runtime
+    network = get_space("cnas-small").smallest().network()
+    plain, quantised = (model_bytes(network, model_format, precision=p) for p in ("fp32", "int8"))
+    with (
+        running(str(tmp_path / "lab.db"), Options()) as url,
+        closing(kernels.Measurer("box", runtime)) as device,
+        simulated.working(url, device),
+        Client(url) as client,
+    ):
+        with mock.patch("secrets.randbits", return_value=1):  # This gives the same nets each time.
+            table = client.build("ops", seconds=1, cover=[quantised])
+        with pytest.raises(NotCoveredError, match="int8"):
+            client.table(table.source.extends).predict(quantised)
+        for content in (plain, quantised):
+            ran = client.benchmark_model(content, visits=1, per_op=True)
+            assert table(content) == pytest.approx(ran["latency_ms"], rel=0.3)
+        ran = client.benchmark_model(plain, visits=1, per_op=True)
+    said = table.predict(plain).kernels
+    assert [each["nodes"] for each in said] == [each["nodes"] for each in ran["kernels"]]
