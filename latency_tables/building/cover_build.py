@@ -1,22 +1,22 @@
 """Adds to a kernel table what some models need, and leaves the rest of it as it is."""
 
-from collections import defaultdict
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
+from latency_tables.base.arrays import Floats
 from latency_tables.building.build import Round
 from latency_tables.building.visit_log import VisitLog, by_label, latencies, quietest
 from latency_tables.building.work import ModelSubject, NetworkSubject, Work
 from latency_tables.errors import MeasurementError
-from latency_tables.kernels.costs import WORK_REACH
-from latency_tables.kernels.facts import Fate, State, context
-from latency_tables.kernels.fusion import Rules, fuse
-from latency_tables.kernels.learning import covered_row
-from latency_tables.kernels.levelling import shares_ms
-from latency_tables.kernels.observing import Observed, observe
-from latency_tables.kernels.pricing import Pricer
+from latency_tables.kernels.conditions import TensorOrigin, neighbourhood_key
+from latency_tables.kernels.cost_learning import fit_few_kernels
+from latency_tables.kernels.costs import WORK_HEADROOM, FamilyCost
+from latency_tables.kernels.features import KernelFeatures
+from latency_tables.kernels.fusion import fuse
+from latency_tables.kernels.pricing import KernelRows, Pricer
+from latency_tables.kernels.profiles import ObservedNet, observe
+from latency_tables.kernels.rules import Placement
 from latency_tables.models.graph import ModelGraph
 from latency_tables.protocol.messages import Upload
 from latency_tables.protocol.target import Target
@@ -25,7 +25,8 @@ from latency_tables.tables.kernel_table import KernelTable
 
 _VISITS_PER_ROUND, _MOST_ROUNDS = 3, 4
 _REFERENCE_NETS = 6
-_PASSES = 4  # An exception changes the context of the nodes after it, so there are several passes.
+# An exception changes what the rules make of the nodes after it, so finding all takes a few passes.
+_EXCEPTION_PASSES = 4
 
 
 class CoverBuild:
@@ -67,35 +68,39 @@ class CoverBuild:
         return Round(work * _VISITS_PER_ROUND, None)
 
     def table(self, log: VisitLog) -> KernelTable:
+        """Returns the base table with exceptions to its rules, and rows for the missing kernels."""
         if not self._models:
             return self._base
         body, pace = self._base.body, self._pace(log)
         profiles = by_label(log.tried("profile"))
-        exceptions, found = dict(body.exceptions), defaultdict(list)
-        pricer = Pricer(Rules(body.rules, exceptions), body.rows)
+        features, shares_ms = [], []
         for label, (_, graph) in self._models.items():
             visits = quietest(profiles[label])
             observed = [observe(graph, visit.kernels) for visit in visits]
-            for _ in range(_PASSES):
-                exceptions |= _exceptions(pricer, graph, observed[0])
+            body = _with_exceptions(body, graph, observed[0])
             total_ms = float(np.median(latencies(visits)))
-            shares = [shares_ms(each, total_ms, body.level) for each in observed]
-            kernels, ms = observed[0].kernels, np.median(shares, axis=0)
-            for at in pricer.price(kernels, WORK_REACH).missing:
-                if np.isfinite(ms[at] + kernels.features[at, 0]):
-                    found[kernels.families[at]].append((kernels.features[at], ms[at] / pace))
-        call_ms = body.level["call_ms"]
-        rows = [
-            covered_row(
-                family, np.array([x for x, _ in seen]), np.array([y for _, y in seen]), call_ms
-            )
-            for family, seen in found.items()
-        ]
-        source = replace(self._base.source, extends=self._base.id, added=tuple(found))
+            repeats_ms = [body.level.shares_ms(net.kernels, total_ms) for net in observed]
+            features.append(observed[0].kernels.features)
+            shares_ms.append(np.median(repeats_ms, axis=0) / pace)
+        rows = self._missing_rows(KernelFeatures.joined(features), np.concatenate(shares_ms))
+
+        added = tuple(row.family for row in rows)
+        source = replace(self._base.source, extends=self._base.id, added=added)
+        created_now = Heading(source=source).created
         # The target is the base's, but perhaps under another device's name.
-        heading = replace(self._base.heading, target=self._target, source=source)
-        heading = replace(heading, created=Heading(source=source).created)
-        return KernelTable.new(heading, replace(body, exceptions=exceptions, rows=body.rows + rows))
+        heading = replace(
+            self._base.heading, target=self._target, source=source, created=created_now
+        )
+        return KernelTable.new(heading, replace(body, rows=body.rows + rows))
+
+    def _missing_rows(self, features: KernelFeatures, ms: Floats) -> list[FamilyCost]:
+        """Fits a row for each family, to those of its kernels that the base table lacks."""
+        is_missing = np.isnan(self._base.pricer.price(features, WORK_HEADROOM).ms)
+        is_timed = features.has_shape & np.isfinite(ms)
+        return [
+            fit_few_kernels(features.take(members), ms[members], self._base.body.level.call_ms)
+            for members in features.by_family(is_missing & is_timed).values()
+        ]
 
     def _pace(self, log: VisitLog) -> float:
         """Returns how much slower the reference nets are now than in the base's build."""
@@ -107,19 +112,40 @@ class CoverBuild:
         return float(np.median(latencies(visits) / then_ms))
 
 
-def _exceptions(pricer: Pricer, graph: ModelGraph, seen: Observed) -> dict[str, list[Any]]:
-    """Where the rules went wrong around a node that they cannot deal with."""
-    kernels, described = pricer.kernels(graph)
-    strange = {at for kernel in pricer.price(described).missing for at in kernels[kernel].nodes}
-    strange |= {at for at, node in enumerate(graph.nodes) if node.kind not in pricer.rules.by_kind}
-    strange |= {at for nodes in seen.members if strange.intersection(nodes) for at in nodes}
-    found = {}
+def _with_exceptions(body: KernelRows, graph: ModelGraph, observed: ObservedNet) -> KernelRows:
+    """Returns the body with the exceptions that it takes to fuse a model as its profile shows."""
+    for _ in range(_EXCEPTION_PASSES):
+        found = _misplaced_nodes(Pricer(body), graph, observed)
+        if not found:
+            break
+        body = replace(body, exceptions=body.exceptions | found)
+    return body
 
-    def replay(graph: ModelGraph, at: int, states: list[State]) -> Fate:
-        fate = seen.fates[at][2]
-        if at in strange and pricer.rules.fate(graph, at, states) != fate:
-            found[context(graph, at, states)] = list(fate)
-        return fate
 
-    fuse(graph, replay)
+def _misplaced_nodes(
+    pricer: Pricer, graph: ModelGraph, observed: ObservedNet
+) -> dict[str, Placement]:
+    """Returns where unfamiliar nodes really ran, by neighbourhood, if the rules say otherwise.
+
+    Mistakes at familiar nodes are left alone, so that other models keep their prices.
+    """
+    unfamiliar, found = _unfamiliar_nodes(pricer, graph, observed), {}
+
+    def place_as_observed(graph: ModelGraph, index: int, origins: list[TensorOrigin]) -> Placement:
+        placement = observed.nodes[index].placement
+        if index in unfamiliar and pricer.rules.place(graph, index, origins) != placement:
+            found[neighbourhood_key(graph, graph.nodes[index], origins)] = placement
+        return placement
+
+    fuse(graph, place_as_observed)
     return found
+
+
+def _unfamiliar_nodes(pricer: Pricer, graph: ModelGraph, observed: ObservedNet) -> set[int]:
+    """Returns the nodes that have no price or no rule, and those that ran fused with them."""
+    kernels, features = pricer.kernels(graph)
+    unpriced = {node for index in pricer.price(features).missing for node in kernels[index].nodes}
+    ruled_kinds = pricer.rules.by_kind
+    unruled = {index for index, node in enumerate(graph.nodes) if node.kind not in ruled_kinds}
+    nodes = unpriced | unruled
+    return nodes.union(*(group for group in observed.groups if not nodes.isdisjoint(group)))

@@ -1,6 +1,12 @@
-"""Builds a kernel table: it profiles random nets, and learns their fusions and their costs."""
+"""Builds a kernel table: it profiles random nets, and learns their fusions and their costs.
 
+Each net is profiled once. Between the profiles, held-out nets are timed to judge the table, and a
+few reference nets recur so that a later pace can be compared with this one.
+"""
+
+from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 import numpy as np
 from scipy import ndimage
@@ -15,12 +21,12 @@ from latency_tables.building.validation import Prices, Validator
 from latency_tables.building.visit_log import VisitLog, by_label, latencies
 from latency_tables.building.work import RandomNetSubject, Role, Work
 from latency_tables.fitting.drift import MAIN_PERIOD
-from latency_tables.kernels import learning
-from latency_tables.kernels.features import MACS
-from latency_tables.kernels.fusion import Rules
-from latency_tables.kernels.levelling import fit_level, shares_ms
-from latency_tables.kernels.observing import observe
+from latency_tables.kernels.boosting import require_readable_trees
+from latency_tables.kernels.cost_learning import CostSamples
+from latency_tables.kernels.levelling import fit_levelling
 from latency_tables.kernels.pricing import KernelRows, Pricer
+from latency_tables.kernels.profiles import observe
+from latency_tables.kernels.rule_learning import learn_rules
 from latency_tables.models.graph import ModelGraph
 from latency_tables.models.loading import graph_of
 from latency_tables.protocol.target import Target
@@ -28,13 +34,20 @@ from latency_tables.tables.heading import Source
 from latency_tables.tables.kernel_table import KernelTable
 
 DEFAULT_SECONDS = 300.0
-LEAST_VISITS = 106  # These are the least profiles, with their held-out and reference visits.
 
 _ROLES: tuple[Role, ...] = ("profile", "test", "reference")
 _PILOT_PROFILES, _LEAST_PROFILES, _MOST_PROFILES = 12, 60, 6000
 _TEST_NETS_PER_PROFILE, _TEST_VISITS, _LEAST_TEST_NETS = 0.04, 3, 12
 _REFERENCE_NETS, _PROFILES_PER_REFERENCE = 10, 16
+
+LEAST_VISITS = _LEAST_PROFILES + _LEAST_TEST_NETS * _TEST_VISITS + _REFERENCE_NETS
+
+# A round spends only a part of the time that is left, so that the build ends near its budget
+# whatever the pace does. The last round spends the rest. These are all fractions.
+_ROUND_SHARE, _LEFT_FOR_LAST_ROUND, _LEFT_WHEN_DONE = 0.7, 0.15, 0.03
+_MOST_GROWTH = 12  # A round has at most this many times the profiles that its estimate rests on.
 _PACE_WINDOW = 41  # The pace at a visit is the median over this many visits around it.
+_LEAST_PRICED_TEST_NETS = 4
 _POOR_PERCENT = 6.0
 
 
@@ -42,25 +55,80 @@ class KernelBuild:
     """Builds the kernel table of a target that runs model files and can time their kernels."""
 
     def __init__(self, target: Target, seconds: float | None, seed: int) -> None:
-        assert target.abilities.model_format
+        assert target.abilities.model_format, "the request was checked against the target"
         self._target, self._format = target, target.abilities.model_format
         self._budget_s, self._seed = seconds or DEFAULT_SECONDS, seed
 
     def next_round(self, log: VisitLog) -> Round:
+        """Plans a small pilot round first, and then shrinking rounds until the time is spent."""
         log.require_mostly_working()
         profiled = len(log.tried("profile"))
         if not profiled:
+            require_readable_trees()
             return Round(self._work_up_to(log, _PILOT_PROFILES), None)
+        visit_s = log.mean_cost_s(*_ROLES)
         # This includes each profile's share of the held-out and reference visits.
-        profile_s = log.mean_cost_s(*_ROLES) * len(log.own) / profiled
-        left_s = self._budget_s - log.spent_s
-        # Rounds shrink, so that the last one ends near the budget whatever the pace does.
-        share = 1 if left_s < 0.15 * self._budget_s else 0.7
-        count = int(share * left_s / profile_s) if left_s > 0.03 * self._budget_s else 0
-        count = min(count, 12 * profiled, _MOST_PROFILES - profiled)
+        profile_s = visit_s * len(log.own) / profiled
+        affordable = int(self._next_round_s(log) / profile_s)
+        count = min(affordable, _MOST_GROWTH * profiled, _MOST_PROFILES - profiled)
         count = max(count, _LEAST_PROFILES - profiled)
         work = self._work_up_to(log, profiled + count) if count > 0 else []
-        return Round(work, max(self._budget_s, log.spent_s + len(work) * log.mean_cost_s(*_ROLES)))
+        return Round(work, max(self._budget_s, log.spent_s + len(work) * visit_s))
+
+    def table(self, log: VisitLog) -> KernelTable:
+        """Learns the fusion rules and the costs from the profiles, and validates the result."""
+        profiles = log.usable("profile")
+        observed = [observe(self._graph(visit.label), visit.kernels) for visit in profiles]
+        nets, total_ms = [net.kernels for net in observed], latencies(profiles)
+        levelling = fit_levelling(nets, total_ms)
+        shares_ms = list(map(levelling.shares_ms, nets, total_ms))
+
+        samples = CostSamples([net.features for net in nets], shares_ms)
+        periods = find_periods(log, profiles, samples.log_misses)
+        log_pace = _log_pace(samples.log_misses, periods)
+        kernel_ms = samples.steady_ms(log_pace, _repeat_noise(log))
+        body = KernelRows(
+            model_format=self._format,
+            level=levelling,
+            rules=learn_rules(observed),
+            exceptions={},
+            rows=samples.learn_costs(kernel_ms),
+        )
+        if not self._prices_enough_test_nets(Pricer(body), log):
+            # After a very short build most families are rare, and few nets are free of them all.
+            rare_rows = samples.guess_rare_costs(kernel_ms, levelling.call_ms)
+            body = replace(body, rows=body.rows + rare_rows)
+
+        validator = Validator(
+            log=log,
+            pace=Pace(profiles, periods, np.exp(log_pace)),
+            failures=self._failures(log),
+            fitted=profiles,
+            fitted_macs=np.array([np.nansum(net.features["macs"]) for net in nets]),
+            price=partial(self._price, Pricer(body)),
+            method="held-out random nets",
+            poor_percent=_POOR_PERCENT,
+        )
+        source = Source(
+            kind="build",
+            device_seconds=round(log.spent_s, 1),
+            profiled_nets=len(nets),
+            kernels=len(kernel_ms),
+            failed_visits=sum(not visit.ms for visit in log.own),
+        )
+        heading = validator.heading(
+            self._target,
+            source,
+            lambda label: to_json(random_net_for(label, self._target).describe()),
+        )
+        return KernelTable.new(heading, body)
+
+    def _next_round_s(self, log: VisitLog) -> float:
+        """Returns how much of the device's time the next round may take."""
+        left_s = self._budget_s - log.spent_s
+        if left_s <= _LEFT_WHEN_DONE * self._budget_s:
+            return 0
+        return left_s if left_s < _LEFT_FOR_LAST_ROUND * self._budget_s else _ROUND_SHARE * left_s
 
     def _work_up_to(self, log: VisitLog, profiles: int) -> list[Work]:
         """Returns the visits that bring the log to so many profiles, and others in proportion."""
@@ -75,59 +143,28 @@ class KernelBuild:
         return shuffled(work, np.random.default_rng([self._seed, profiles]))
 
     def _work(self, role: Role, number: int) -> Work:
+        """Returns a visit to a random net. Its label is the net's seed."""
         return Work(role, f"{self._seed}-{role}-{number}", RandomNetSubject())
 
-    def table(self, log: VisitLog) -> KernelTable:
-        profiles = log.usable("profile")
-        observed = [observe(self._graph(visit.label), visit.kernels) for visit in profiles]
-        total_ms = latencies(profiles)
-        level = fit_level(observed, total_ms)
-        shares = [shares_ms(net, ms, level) for net, ms in zip(observed, total_ms, strict=True)]
-
-        samples = learning.CostSamples([net.kernels for net in observed], shares)
-        periods = find_periods(log, profiles, samples.log_misses)
-        log_pace = _log_pace(samples.log_misses, periods)
-        body = KernelRows(
-            model_format=self._format,
-            level=level | {"call_ms": float(np.nanquantile(np.concatenate(shares), 0.05))},
-            rules=learning.learn_rules(observed),
-            exceptions={},
-            rows=samples.learn_costs(log_pace, _repeat_noise(log)),
-        )
-        validator = Validator(
-            log=log,
-            pace=Pace(profiles, periods, np.exp(log_pace)),
-            failures=self._failures(log),
-            fitted=profiles,
-            fitted_macs=np.array([np.nansum(net.kernels.features[:, MACS]) for net in observed]),
-            price=partial(self._price, Pricer(Rules(body.rules), body.rows)),
-            method="held-out random nets",
-            poor_percent=_POOR_PERCENT,
-        )
-        source = Source(
-            kind="build",
-            device_seconds=round(log.spent_s, 1),
-            profiled_nets=len(observed),
-            kernels=sum(len(net.ms) for net in observed),
-            failed_visits=sum(not visit.ms for visit in log.own),
-        )
-        heading = validator.heading(
-            self._target,
-            source,
-            lambda label: to_json(random_net_for(label, self._target).describe()),
-        )
-        return KernelTable.new(heading, body)
+    def _prices_enough_test_nets(self, pricer: Pricer, log: VisitLog) -> bool:
+        """Says whether enough held-out nets have a price to judge by. Their timings go unread."""
+        labels = by_label(log.usable("test"))
+        priced = (label for label in labels if np.isfinite(self._price(pricer, [label]).ms[0]))
+        return len(list(islice(priced, _LEAST_PRICED_TEST_NETS))) == _LEAST_PRICED_TEST_NETS
 
     def _price(self, pricer: Pricer, labels: list[str]) -> Prices:
+        """Prices the random nets that have these labels."""
         ms, sd_ms, macs = np.empty((3, len(labels)))
-        for at, label in enumerate(labels):
-            _, kernels = pricer.kernels(self._graph(label))
-            priced = pricer.price(kernels)
-            ms[at], sd_ms[at] = priced.ms.sum(), priced.doubt_ms(kernels)
-            macs[at] = kernels.features[:, MACS].sum()
+        for index, label in enumerate(labels):
+            _, features = pricer.kernels(self._graph(label))
+            prices = pricer.price(features)
+            ms[index] = prices.ms.sum()
+            sd_ms[index] = prices.total_sd_ms(features)
+            macs[index] = features["macs"].sum()
         return Prices(ms=ms, relative_sd=sd_ms / ms, macs=macs)
 
     def _failures(self, log: VisitLog) -> Failures:
+        """Returns the nets that never ran, with any limit on size that sets them apart."""
         failed = log.failed_labels(*_ROLES)
         if not failed:
             return Failures()
@@ -141,7 +178,10 @@ class KernelBuild:
 
 
 def _log_pace(log_misses: Floats, periods: Periods) -> Floats:
-    """Smooths the misses of a rough fit within each period, and centres them on the main one."""
+    """Returns the logarithm of the device's pace at each profile, with the main period at zero.
+
+    It is a running median, within each period, of the misses of a fit that ignores the pace.
+    """
     smoothed = np.empty(len(log_misses))
     for period in np.unique(periods.of_visit):
         visits = np.flatnonzero(periods.of_visit == period)

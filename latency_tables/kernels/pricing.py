@@ -1,16 +1,20 @@
-"""Prices a model's graph as the sum of the kernels that a target will run."""
+"""Prices the kernels that a target will run for a model, and explains any that have no price."""
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from latency_tables.base.arrays import Floats
-from latency_tables.kernels.costs import WORK_REACH, Cost
-from latency_tables.kernels.features import FEATURES, LIMITED, WORK, Described, describe
-from latency_tables.kernels.fusion import Kernel, Rules, fuse
+from latency_tables.base.arrays import Floats, Indices
+from latency_tables.kernels.costs import WORK_HEADROOM, CostModel, FamilyCost
+from latency_tables.kernels.features import KernelFeatures, describe
+from latency_tables.kernels.fusion import Kernel, fuse
+from latency_tables.kernels.levelling import Levelling
+from latency_tables.kernels.rules import FusionRule, FusionRules, Placement
 from latency_tables.models.graph import ModelGraph
+
+_DEPENDS_ON_DATA = "on a shape that only running the model shows"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,77 +22,102 @@ class KernelRows:
     """The body of a kernel table, as its file holds it."""
 
     model_format: str
-    level: dict[str, Any]
-    rules: dict[str, Any]
-    exceptions: dict[str, Any]
-    rows: list[dict[str, Any]]
+    level: Levelling
+    """Prices do not depend on this. It lets --cover treat new profiles as the build treated its."""
+    rules: dict[str, FusionRule]
+    """The fusion rule for each kind of node."""
+    exceptions: dict[str, Placement]
+    """The placements that overrule those rules, as in `FusionRules`."""
+    rows: list[FamilyCost]
+    """A family may have several rows. A kernel takes the first whose limits it is within."""
 
 
-class Priced(NamedTuple):
-    ms: Floats  # NaN where there is no price
-    sd: Floats  # relative
-    missing: dict[int, str]  # why, by kernel
+class KernelPrices(NamedTuple):
+    """The prices of some kernels. Each array has an entry for each kernel."""
 
-    def doubt_ms(self, kernels: Described) -> float:
-        """One standard deviation of the sum. Equal kernels are wrong in the same way."""
-        groups = np.unique(kernels.features[:, WORK], return_inverse=True)[1]
-        return float(np.linalg.norm(np.bincount(groups, self.ms * self.sd)))
+    ms: Floats
+    """This is NaN for a kernel that has no price."""
+    relative_sd: Floats
+    missing: dict[int, str]
+    """Says what the table lacks, by the index of each kernel that has no price."""
+
+    def total_sd_ms(self, features: KernelFeatures) -> float:
+        """Returns the standard deviation of the sum of the prices.
+
+        Kernels with equal work count as repeats, whose errors add up. Others are independent.
+        """
+        repeats = np.unique(features["work"], return_inverse=True)[1]
+        return float(np.linalg.norm(np.bincount(repeats, self.ms * self.relative_sd)))
 
 
 class Pricer:
-    """The part of a kernel table that gives milliseconds."""
+    """Turns a graph into kernels, and kernels into milliseconds, as a table's body says."""
 
-    def __init__(self, rules: Rules, rows: list[dict[str, Any]]) -> None:
-        self.rules = rules
-        self._costs: dict[str, list[Cost]] = defaultdict(list)
-        for cost in map(Cost, rows):
-            cost.check()
-            self._costs[cost.row["kernel"]].append(cost)
+    def __init__(self, body: KernelRows) -> None:
+        """Raises a ValueError if the body is malformed or needs an unknown feature."""
+        self.rules = FusionRules(body.rules, body.exceptions)
+        self._models: dict[str, list[CostModel]] = {}
+        for row in body.rows:
+            self._models.setdefault(row.family, []).append(CostModel(row))
 
-    def kernels(self, graph: ModelGraph) -> tuple[list[Kernel], Described]:
-        kernels = fuse(graph, self.rules.fate)[0]
+    def kernels(self, graph: ModelGraph) -> tuple[list[Kernel], KernelFeatures]:
+        """Returns the kernels that the target will run for a whole model, and their features."""
+        kernels = fuse(graph, self.rules.place).kernels
         return kernels, describe(graph, kernels)
 
-    def price(self, kernels: Described, room: float = 1) -> Priced:
-        """A kernel is missing unless one with `room` times its work would have a price too."""
-        features, missing = kernels.features, {}
-        ms, sd = np.full((2, len(features)), np.nan)
-        by_family = defaultdict(list)
-        for at, family in enumerate(kernels.families):
-            if np.isnan(features[at, 0]):
-                missing[at] = f"{family} on a shape that only running the model shows"
-            else:
-                by_family[family].append(at)
-        for family, listed in by_family.items():
-            left, why = np.array(listed), [family] * len(listed)
-            for cost in self._costs.get(family, ()):
-                excess = cost.excess(features[left], room)
-                fits = left[~excess.any(axis=1)]
-                ms[fits], sd[fits] = cost.ms(features[fits]), cost.row["sd"]
-                left, columns = left[excess.any(axis=1)], excess[excess.any(axis=1)].argmax(axis=1)
-                why = [
-                    f"{family} with {FEATURES[LIMITED][c]} {features[at, LIMITED][c]:,.0f}"
-                    for at, c in zip(left, columns, strict=True)
-                ]
-            missing |= dict(zip(left.tolist(), why, strict=True))
-        return Priced(ms, sd, missing)
+    def price(self, features: KernelFeatures, work_factor: float = 1) -> KernelPrices:
+        """Prices each kernel that would be within the limits with `work_factor` times its work."""
+        count = len(features)
+        prices = KernelPrices(np.full(count, np.nan), np.full(count, np.nan), {})
+        for index in np.flatnonzero(~features.has_shape).tolist():
+            prices.missing[index] = f"{features.families[index]} {_DEPENDS_ON_DATA}"
+        for family, members in features.by_family(features.has_shape).items():
+            self._price_family(family, members, features, work_factor, prices)
+        return prices
 
     def missing(self, graph: ModelGraph) -> list[str]:
         """Names the kernels that have no price, or more work than any that was measured."""
-        kernels, described = self.kernels(graph)
-        return name_missing(graph, kernels, self.price(described, WORK_REACH).missing)
+        kernels, features = self.kernels(graph)
+        return name_missing(graph, kernels, self.price(features, WORK_HEADROOM).missing)
+
+    def _price_family(
+        self,
+        family: str,
+        members: Indices,
+        features: KernelFeatures,
+        work_factor: float,
+        prices: KernelPrices,
+    ) -> None:
+        """Fills in `prices` for the kernels of one family, whose indices are `members`."""
+        unpriced, reasons = members, [family] * len(members)
+        for model in self._models.get(family, ()):
+            over_limits = model.over_limits(features.values[unpriced], work_factor)
+            is_over = over_limits.any(axis=1)
+            priced, unpriced = unpriced[~is_over], unpriced[is_over]
+            prices.ms[priced] = model.ms(features.values[priced])
+            prices.relative_sd[priced] = model.relative_sd
+            exceeded = [model.limited_features[at] for at in over_limits[is_over].argmax(axis=1)]
+            reasons = [
+                f"{family} with {name} {features[name][index]:,.0f}"
+                for index, name in zip(unpriced, exceeded, strict=True)
+            ]
+        prices.missing.update(zip(unpriced.tolist(), reasons, strict=True))
 
 
 def name_missing(graph: ModelGraph, kernels: list[Kernel], missing: dict[int, str]) -> list[str]:
-    places = defaultdict(list)
-    # One shape that depends on the data leaves all those after it unknown too.
-    for at in sorted(at for at in missing if is_beyond_cover(missing[at]))[:1] or sorted(missing):
-        places[missing[at]].append(graph.nodes[kernels[at].main].name)
+    """Returns a phrase for each thing that is missing, with the first node that needs it."""
+    indices = sorted(missing)
+    # One shape that depends on the data leaves all those after it unknown, so only it is named.
+    shapeless = [index for index in indices if is_beyond_cover(missing[index])]
+    nodes_by_reason = defaultdict(list)
+    for index in shapeless[:1] or indices:
+        nodes_by_reason[missing[index]].append(graph.nodes[kernels[index].main_node].name)
     return [
-        f"{why} at {names[0]}" + f" and {len(names) - 1} more" * (len(names) > 1)
-        for why, names in places.items()
+        f"{reason} at {first} and {len(others)} more" if others else f"{reason} at {first}"
+        for reason, (first, *others) in nodes_by_reason.items()
     ]
 
 
 def is_beyond_cover(name: str) -> bool:
-    return "only running the model shows" in name
+    """Says whether a phrase about a missing kernel names one that --cover cannot add."""
+    return _DEPENDS_ON_DATA in name

@@ -1,15 +1,17 @@
 """A kernel table: the latency of any model, as the sum of the kernels that the target will run."""
 
+import threading
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
 from latency_tables.base.arrays import Floats
 from latency_tables.base.identifiers import KERNEL_TABLE_NAME
 from latency_tables.errors import InputError, NotCoveredError
-from latency_tables.kernels.features import MACS
-from latency_tables.kernels.fusion import Rules
+from latency_tables.kernels.fusion import Kernel
 from latency_tables.kernels.pricing import KernelRows, Pricer, is_beyond_cover, name_missing
 from latency_tables.lowering.model_file import model_bytes
 from latency_tables.models.graph import ModelGraph, Shapes
@@ -30,9 +32,11 @@ from latency_tables.tables.interface import (
     Prediction,
 )
 
-Subject = ModelSource | ModelGraph | Arch
+Priceable = ModelSource | ModelGraph | Arch
 
-_DERIVED_TABLES_KEPT = 16
+# Derived tables are kept until they have more than this many rows between them. A search over many
+# resolutions uses a small table for each, and must not derive any of them twice.
+_DERIVED_ROWS_KEPT = 60_000
 _MISSING_KERNELS_NAMED = 40
 _FAMILIES_CHARTED = 24
 
@@ -49,11 +53,10 @@ class KernelTable(LatencyTable):
             raise ValueError("a kernel table has a target, an error and an interval")
         super().__init__(heading, body)
         self.format = body.model_format
-        rules = Rules(body.rules, body.exceptions)
-        rules.check()
-        self.pricer = Pricer(rules, body.rows)
+        self.pricer = Pricer(body)
         self._interval = heading.interval
         self._derived: dict[tuple[str, str, tuple[int, ...]], Table] = {}
+        self._deriving = threading.Lock()
 
     @classmethod
     def new(cls, heading: Heading, body: KernelRows) -> "KernelTable":
@@ -63,6 +66,10 @@ class KernelTable(LatencyTable):
     def __repr__(self) -> str:
         return f"KernelTable({self.id!r}, {self.format!r})"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Lets a search send its cost function to other processes."""
+        return KernelTable, (self.heading, self.body)
+
     def with_heading(self, heading: Heading) -> "KernelTable":
         return KernelTable(heading, self.body)
 
@@ -70,16 +77,22 @@ class KernelTable(LatencyTable):
         return self._summary(space=KERNEL_TABLE_NAME, rows=len(self.body.rows))
 
     def on(self, space: SpaceLike | None = None) -> Table:
+        """Returns the block table that this table gives for a space. It is derived only once."""
         wanted = _require_space(space)
         key = wanted.name, wanted.key, wanted.resolutions
         table = self._derived.get(key)
-        if table is None:
-            table = derive_block_table(self.heading, self.pricer, self.format, wanted)
-            # The dict is replaced rather than changed, so that threads may share this table.
-            self._derived = dict([*self._derived.items(), (key, table)][-_DERIVED_TABLES_KEPT:])
-        return table
+        if table is not None:
+            return table
+        # Threads that ask at the same time wait for the first, rather than repeat its work.
+        with self._deriving:
+            if key not in self._derived:
+                self._derived[key] = derive_block_table(
+                    self.heading, self.pricer, self.format, wanted
+                )
+                self._forget_oldest_derived()
+            return self._derived[key]
 
-    def predict(self, model: Subject, shapes: Shapes | None = None) -> Prediction:
+    def predict(self, model: Priceable, shapes: Shapes | None = None) -> Prediction:
         """Prices a model file, or an `Arch`, which knows its own space."""
         if isinstance(model, Arch):
             return self.predict_archs([model], model.space)[0]
@@ -88,13 +101,24 @@ class KernelTable(LatencyTable):
             raise InputError("an arch needs its space: use table.on(space).predict(arch)")
         return self.predict_model(model, shapes)
 
-    def __call__(self, model: Subject) -> float:
+    def __call__(self, model: Priceable) -> float:
         """Returns the milliseconds of a model file or an `Arch`."""
         return self.predict(model).latency_ms
 
-    def predict_many(self, models: Iterable[Subject]) -> Floats:
+    def predict_many(self, models: Iterable[Priceable]) -> Floats:
         """Returns the milliseconds of each model file or `Arch`."""
-        return np.array([self(model) for model in models])
+        listed = list(models)
+        ms = np.empty(len(listed))
+        archs_by_space: dict[Space, dict[int, Arch]] = defaultdict(dict)
+        for position, model in enumerate(listed):
+            if isinstance(model, Arch):
+                archs_by_space[model.space][position] = model
+            else:
+                ms[position] = self(model)
+        for space, archs in archs_by_space.items():
+            predictions = self.predict_archs(archs.values(), space)
+            ms[list(archs)] = [prediction.latency_ms for prediction in predictions]
+        return ms
 
     def predict_archs(
         self,
@@ -102,11 +126,13 @@ class KernelTable(LatencyTable):
         space: Space | None = None,
         places: Iterable[str] | None = None,
     ) -> list[Prediction]:
+        """Prices archs of a space. Only the resolutions that they have are derived."""
         wanted = _require_space(space)
         encoded = wanted.encode(archs, places)
         predictions: dict[int, Prediction] = {}
-        for resolution in np.unique(encoded[:, -1]).tolist():
-            positions = np.flatnonzero(encoded[:, -1] == resolution)
+        resolutions = encoded[:, -1]
+        for resolution in np.unique(resolutions).tolist():
+            positions = np.flatnonzero(resolutions == resolution)
             found = self.on(wanted.at([resolution])).predict_archs(encoded[positions])
             predictions.update(zip(positions.tolist(), found, strict=True))
         return [predictions[position] for position in range(len(encoded))]
@@ -114,28 +140,24 @@ class KernelTable(LatencyTable):
     def predict_model(
         self, model: ModelSource | ModelGraph, shapes: Shapes | None = None
     ) -> Prediction:
+        """Prices a model as the sum of its kernels, or raises NotCoveredError if one is missing."""
         graph = self.read(model, shapes)
-        kernels, described = self.pricer.kernels(graph)
-        priced = self.pricer.price(described)
-        if priced.missing:
-            raise _not_covered(name_missing(graph, kernels, priced.missing))
+        kernels, features = self.pricer.kernels(graph)
+        prices = self.pricer.price(features)
+        if prices.missing:
+            raise _not_covered(name_missing(graph, kernels, prices.missing))
         if not kernels:
             raise NotCoveredError("this model computes nothing from its inputs")
-        self._require_within_limits(graph, float(described.features[:, MACS].sum()))
-        total_ms = float(priced.ms.sum())
-        factor = float(self._interval.factor((priced.doubt_ms(described) / total_ms) ** 2))
-        prices = [
-            KernelPrice(
-                kernel=kernel.name,
-                nodes=[graph.nodes[at].name for at in sorted(kernel.nodes)],
-                shape=list(graph.tensors[kernel.result(graph)].shape or ()),
-                latency_ms=ms,
-            )
-            for kernel, ms in zip(kernels, priced.ms.tolist(), strict=True)
-        ]
-        low_ms, high_ms = total_ms / factor, total_ms * factor
+        self._require_within_limits(graph, float(features["macs"].sum()))
+        total_ms = float(prices.ms.sum())
+        factor = float(self._interval.factor((prices.total_sd_ms(features) / total_ms) ** 2))
         return Prediction(
-            total_ms, low_ms, high_ms, self.id, shapes=graph.input_shapes, kernels=prices
+            latency_ms=total_ms,
+            low_ms=total_ms / factor,
+            high_ms=total_ms * factor,
+            table=self.id,
+            shapes=graph.input_shapes,
+            kernels=_listed_kernels(graph, kernels, prices.ms),
         )
 
     def read(self, model: ModelSource | ModelGraph, shapes: Shapes | None = None) -> ModelGraph:
@@ -168,17 +190,37 @@ class KernelTable(LatencyTable):
 
     def chart(self) -> Chart:
         """Returns how many kernels of the commonest families were measured."""
-        counts = sorted(((row["measured"], row["kernel"]) for row in self.body.rows), reverse=True)
+        counts = sorted(((row.measured, row.family) for row in self.body.rows), reverse=True)
         bars = [Bar(family, count, count, count) for count, family in counts[:_FAMILIES_CHARTED]]
         return Chart("Kernels measured, by family", "kernels", bars)
 
+    def _forget_oldest_derived(self) -> None:
+        """Drops derived tables until they are within the limit, but always keeps the newest."""
+        rows = sum(len(table.row_ms) for table in self._derived.values())
+        while rows > _DERIVED_ROWS_KEPT and len(self._derived) > 1:
+            oldest = next(iter(self._derived))
+            rows -= len(self._derived.pop(oldest).row_ms)
+
     def _require_within_limits(self, graph: ModelGraph, macs: float) -> None:
+        """Raises NotCoveredError for a model as large as the nets that failed in the build."""
         weights = sum(tensor.size for tensor in graph.tensors if tensor.constant)
         sizes = {"params": weights, "macs": macs / self.target.batch}
         for limit in self.heading.size_limits:
             size = sizes.get(limit.measure, 0)
             if size > limit.largest:
                 raise NotCoveredError(f"this model has no price: {limit.describe(size)}")
+
+
+def _listed_kernels(graph: ModelGraph, kernels: list[Kernel], ms: Floats) -> list[KernelPrice]:
+    return [
+        KernelPrice(
+            kernel=kernel.name,
+            nodes=[graph.nodes[index].name for index in sorted(kernel.nodes)],
+            shape=list(graph.tensors[kernel.result(graph)].shape or ()),
+            latency_ms=kernel_ms,
+        )
+        for kernel, kernel_ms in zip(kernels, ms.tolist(), strict=True)
+    ]
 
 
 def _require_space(space: SpaceLike | None) -> Space:

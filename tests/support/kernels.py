@@ -54,7 +54,7 @@ def released_table(model_format="onnx"):
 
 def profile(graph):
     """Returns the kernels that the simulated device runs for a graph, with their true times."""
-    kernels, states = fuse(graph, released_table(graph.format).pricer.rules.fate)
+    kernels, origins = fuse(graph, released_table(graph.format).pricer.rules.place)
     timed = []
     for kernel in kernels:
         result = kernel.result(graph)
@@ -66,7 +66,7 @@ def profile(graph):
                 shape=shape,
                 ms=law_ms(kernel.name, shape),
                 reads_blocked=kernel.reads_blocked,
-                writes_blocked=states[result].blocked,
+                writes_blocked=origins[result].blocked,
             )
         )
     return timed

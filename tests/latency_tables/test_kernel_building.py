@@ -1,0 +1,233 @@
+"""Kernel builds and --cover, on a simulated device and with small nets that are quick to fit."""
+
+import re
+from dataclasses import replace
+from functools import cache
+from random import Random
+
+import numpy as np
+import pytest
+from sklearn.ensemble import HistGradientBoostingRegressor
+
+from latency_tables import read_model
+from latency_tables.building import kernel_build
+from latency_tables.building.cover_build import CoverBuild
+from latency_tables.building.visit_log import VisitLog
+from latency_tables.errors import MeasurementError, NotCoveredError
+from latency_tables.fitting.judging import mean_error
+from latency_tables.kernels import boosting, cost_learning
+from latency_tables.kernels.features import FEATURES
+from latency_tables.kernels.trees import Forest
+from latency_tables.network import ops
+from latency_tables.network.graph import BlockBuilder, Network
+from latency_tables.protocol.messages import KernelTime, Upload
+from tests.support import kernels, models, simulated
+
+SECONDS = 16
+
+
+@cache
+def small_net(label, extra=None):
+    """Returns a few convolutions, whose sizes lie on both sides of the device's cliffs."""
+    rng = Random(label)
+    builder = BlockBuilder((16, rng.randrange(24, 64), rng.randrange(24, 64)))
+    for number in range(8):
+        builder.add(f"conv{number}", ops.Conv(8 * rng.randrange(2, 14), (1, 1)))
+    if extra:
+        builder.add("extra", extra)
+    return Network((builder.block(),))
+
+
+def build(seconds=SECONDS, net_of=small_net, **how):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernel_build, "random_net_for", lambda label, target: net_of(label))
+        return kernels.build(seconds, **how)
+
+
+@pytest.fixture(scope="module")
+def small_table():
+    return build()
+
+
+@cache
+def fresh_graphs():
+    return [kernels.graph(small_net(f"fresh-{number}")) for number in range(40)]
+
+
+def prices_and_truth(table):
+    return table.predict_many(fresh_graphs()), np.array(list(map(kernels.true_ms, fresh_graphs())))
+
+
+def true_error(table):
+    return mean_error(*prices_and_truth(table))
+
+
+def level(table):
+    """Returns the pace of the device that the table describes."""
+    return np.median(np.divide(*prices_and_truth(table)))
+
+
+def test_the_costs_follow_cliffs_that_a_linear_fit_misses(small_table, monkeypatch):
+    assert true_error(small_table) < 3
+    assert small_table.error.verdict == "good"
+    assert 0.95 * SECONDS < small_table.source.device_seconds < 1.05 * SECONDS
+    monkeypatch.setattr(cost_learning, "_LEAST_KERNELS_FOR_TREES", np.inf)
+    assert true_error(build()) > 15
+
+
+def test_held_out_nets_play_no_part_in_the_fit(small_table):
+    table = build(alter=lambda v: replace(v, ms=2 * v.ms) if v.role == "test" else v)
+    assert table.body == small_table.body
+    assert table.error.verdict == "poor"
+
+
+def test_a_resumed_build_takes_the_level_of_its_latest_sitting():
+    def alter(visit):
+        if visit.at_s < 0.6 * SECONDS:
+            return replace(visit, ms=1.3 * visit.ms)
+        return replace(visit, at_s=visit.at_s + 3600) if visit.at_s < 3600 else visit
+
+    table = build(alter=alter)
+    assert level(table) == pytest.approx(1, abs=0.04)
+    assert table.error.mean_percent < 6
+
+
+@pytest.mark.parametrize(("share", "kept", "pace"), [(0.7, "before", 1), (0.3, "after", 1.4)])
+def test_a_step_in_the_pace_is_named_and_the_table_keeps_to_one_pace(share, kept, pace):
+    table = build(alter=lambda v: replace(v, ms=1.4 * v.ms) if v.at_s > share * SECONDS else v)
+    (warning,) = table.error.warnings
+    percent = re.search(rf"slowed by (\d+)%.* from {kept} that", warning)[1]
+    assert int(percent) == pytest.approx(40, abs=10)
+    assert level(table) == pytest.approx(pace, rel=0.04)
+
+
+def test_disturbed_visits_count_neither_in_the_fit_nor_in_the_error(small_table):
+    rng = Random(0)
+    table = build(alter=lambda v: replace(v, ms=3 * v.ms, crowded=True) if rng.random() < 0.4 else v)
+    assert table.source.profiled_nets < 0.8 * small_table.source.profiled_nets
+    assert level(table) == pytest.approx(1, abs=0.02)
+    assert table.error.mean_percent < 6
+
+
+def test_a_model_as_large_as_the_nets_that_failed_has_no_price():
+    def alter(visit):
+        fails = small_net(visit.label).counts.macs > 70e6
+        return replace(visit, ms=None, error="out of memory", kernels=()) if fails else visit
+
+    table = build(alter=alter)
+    assert table.error.failed_nets > 0 and "out of memory" in table.error.warnings[-1]
+    nets = [small_net(f"fresh-{number}") for number in range(40)]
+    assert table(kernels.graph(min(nets, key=lambda net: net.counts.macs))) > 0
+    for net in nets:
+        if net.counts.macs > 70e6:
+            with pytest.raises(NotCoveredError, match="failed on the device"):
+                table(kernels.graph(net))
+    assert max(net.counts.macs for net in nets) > 70e6
+
+
+def test_the_least_build_gives_a_table_though_every_held_out_net_has_a_rare_kernel():
+    def net_of(label):
+        is_rare = "test" in label or label.endswith(("profile-1", "profile-2"))
+        return small_net(label, ops.Activation("softmax") if is_rare else None)
+
+    table = build(1, net_of)
+    assert table.error.nets == 12
+    assert [row.measured for row in table.body.rows if "Softmax" in row.family] == [2]
+    assert table.source.device_seconds == pytest.approx(kernel_build.LEAST_VISITS * kernels.VISIT_S)
+
+
+def test_a_rare_kernel_is_otherwise_left_for_cover():
+    softmax = ops.Activation("softmax")
+    table = build(1, lambda label: small_net(label, softmax if label.endswith("le-1") else None))
+    with pytest.raises(NotCoveredError, match="Softmax"):
+        table(kernels.graph(small_net("fresh", softmax)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [4, 8, 9, 234167926949228])
+def test_the_least_build_is_judged_on_several_nets_with_unlucky_seeds(seed):
+    assert kernels.build(1, seed).error.nets >= 4
+
+
+def test_exported_trees_predict_what_the_library_does():
+    values = np.random.default_rng(0).integers(0, 50, (600, len(FEATURES))).astype(float)
+    wanted = (values[:, 3] > 20) * np.sin(values[:, 40])
+    boosted = boosting.boost(values, wanted, np.ones(len(values)))
+    ours = boosted.baseline + Forest(boosted.trees).predict(values)
+    assert ours == pytest.approx(boosted.fitted, abs=1e-3)
+    assert np.abs(ours - wanted).mean() < 0.3 * np.abs(wanted).mean()
+
+
+class SwapsChildren(HistGradientBoostingRegressor):
+    """Stands for a release in which the private attribute has another meaning."""
+
+    def predict(self, values):
+        predicted = super().predict(values)
+        for (tree,) in self._predictors:
+            tree.nodes["left"], tree.nodes["right"] = tree.nodes["right"].copy(), tree.nodes["left"].copy()
+        return predicted
+
+
+class RenamesTrees(HistGradientBoostingRegressor):
+    """Stands for a release in which the private attribute is gone."""
+
+    def predict(self, values):
+        predicted = super().predict(values)
+        del self._predictors
+        return predicted
+
+
+@pytest.mark.parametrize("release", [SwapsChildren, RenamesTrees])
+def test_trees_that_cannot_be_read_stop_a_build_before_its_first_visit(release, monkeypatch):
+    monkeypatch.setattr(boosting, "HistGradientBoostingRegressor", release)
+    with pytest.raises(MeasurementError, match="cannot read the trees of scikit-learn"):
+        kernel_build.KernelBuild(simulated.target(), 300, seed=0).next_round(VisitLog([]))
+
+
+def wave(length=4000):
+    body = f"(float[1,{length}] x) => (float[1,{length}] y) {{ s = Sin(x) y = Cos(s) }}"
+    return read_model(models.from_text(body).SerializeToString())
+
+
+def cover(base, graph, **how):
+    """Returns the table that covers a graph, and the log of the visits that this took."""
+
+    def graph_to_visit(work):
+        if work.role == "profile":
+            return graph
+        return kernels.graph(Network.read(work.subject.description))
+
+    planned = CoverBuild(base, base.target, [(Upload(id="0" * 64, shapes={}), graph)])
+    log = kernels.run(planned, graph_to_visit, **how)
+    return planned.table(log), log
+
+
+def test_cover_adds_kernels_at_the_pace_of_the_build_and_changes_no_other_price(small_table):
+    table, log = cover(small_table, wave(), alter=lambda v: replace(v, ms=1.5 * v.ms))
+    assert (table.source.added, len(log.tried("profile"))) == (("Sin", "Cos"), 3)
+    assert table(wave()) == pytest.approx(kernels.true_ms(wave()), rel=0.05)
+    assert table(fresh_graphs()[0]) == small_table(fresh_graphs()[0])
+    with pytest.raises(NotCoveredError, match="Sin with work"):
+        table(wave(4_000_000))
+
+
+def test_cover_measures_again_when_it_is_disturbed(small_table):
+    def alter(visit):
+        is_first_round = visit.at_s < 21.5 * kernels.VISIT_S
+        return replace(visit, ms=4 * visit.ms, crowded=True) if is_first_round else visit
+
+    table, log = cover(small_table, wave(), alter=alter)
+    assert [visit.crowded for visit in log.tried("profile")] == [True] * 3 + [False] * 3
+    assert table(wave()) == pytest.approx(kernels.true_ms(wave()), rel=0.05)
+
+
+def test_cover_gives_up_on_a_device_that_stays_busy(small_table):
+    with pytest.raises(MeasurementError, match="too busy"):
+        cover(small_table, wave(), alter=lambda visit: replace(visit, crowded=True))
+
+
+def test_cover_learns_a_fusion_that_the_rules_lack(small_table):
+    fused = KernelTime(kernel="FusedSin", nodes=["node_s", "node_y"], shape=[1, 4000], ms=0.01)
+    table, _ = cover(small_table, wave(), alter=lambda visit: replace(visit, kernels=[fused]))
+    (kernel,) = table.predict(wave(5000)).kernels
+    assert (kernel["kernel"], kernel["nodes"]) == (fused.kernel, fused.nodes)
