@@ -51,23 +51,35 @@ FAMILIES = {
     "res2net, hrnet": "res2net50_26w_4s res2net50_48w_2s hrnet_w18_small",
 }
 _SIDES = (96, 128, 160, 192, 224, 256)
+_OBLONGS = [
+    (height, width)
+    for height in _SIDES
+    for width in _SIDES
+    if height != width and max(height / width, width / height) <= 2
+]
 
 
-def cnn(name: str) -> torch.nn.Module:
+def image_model(name: str) -> torch.nn.Module:
+    """Returns the untrained model that a name in FAMILIES stands for."""
     if name.startswith("tv:"):
-        plain = {"aux_logits": False, "init_weights": False} if "googlenet" in name else {}
-        model = torchvision.models.get_model(name[3:], **plain)
-        return model.features if "vgg" in name else model  # its head exports at one size only
+        options = {"aux_logits": False, "init_weights": False} if "googlenet" in name else {}
+        model = torchvision.models.get_model(name.removeprefix("tv:"), **options)
+        return model.features if "vgg" in name else model  # VGG's head exports at one size only.
     name, _, stride = name.partition("/")
-    return timm.create_model(name, **({"output_stride": int(stride)} if stride else {}))
+    options = {"output_stride": int(stride)} if stride else {}
+    return timm.create_model(name, **options)
 
 
 class Encoder(torch.nn.Module):
+    """A BERT that takes its inputs by position and returns one tensor, as the exporters need."""
+
     def __init__(self, layers: int, width: int) -> None:
         super().__init__()
-        sizes = {"hidden_size": width, "intermediate_size": 4 * width}
         config = transformers.BertConfig(
-            num_hidden_layers=layers, num_attention_heads=width // 64, **sizes
+            num_hidden_layers=layers,
+            num_attention_heads=width // 64,
+            hidden_size=width,
+            intermediate_size=4 * width,
         )
         self.bert = transformers.BertModel(config)
 
@@ -76,9 +88,41 @@ class Encoder(torch.nn.Module):
 
 
 def export(model: torch.nn.Module, inputs: tuple, path: Path, dynamo: bool) -> None:
+    """Writes one ONNX file, with torch's default exporter (dynamo) or with its legacy one."""
+    options = {"external_data": False} if dynamo else {"opset_version": 17}
     with torch.no_grad(), contextlib.redirect_stdout(io.StringIO()):
-        how = {"external_data": False} if dynamo else {"opset_version": 17}
-        torch.onnx.export(model.eval(), inputs, path, dynamo=dynamo, **how)
+        torch.onnx.export(model.eval(), inputs, path, dynamo=dynamo, **options)
+
+
+def export_family(folder: Path, names: list[str], count: int, rng: np.random.Generator) -> None:
+    """Exports a family's models in turn, each at a size of its own. Existing files are kept."""
+    folder.mkdir(parents=True, exist_ok=True)
+    names, model_of = rng.permutation(names).tolist(), functools.cache(image_model)
+    oblongs, squares = rng.permutation(_OBLONGS).tolist(), rng.permutation(_SIDES).tolist()
+    for number in range(count):
+        name = names[number % len(names)]
+        if rng.random() < 0.5 or not squares:
+            height, width = oblongs.pop()
+        else:
+            height = width = squares.pop()
+        dynamo = number == 0  # That exporter is several times slower, so it writes only one.
+        stem = f"{name.replace(':', '-').replace('/', '-os')}@{height}x{width}"
+        path = folder / (f"{stem}-dynamo.onnx" if dynamo else f"{stem}.onnx")
+        if not path.exists():
+            export(model_of(name), (torch.rand(1, 3, height, width),), path, dynamo)
+
+
+def export_transformers(folder: Path) -> None:
+    """Exports pairs of transformers: a small one for --cover, and a larger one to test on."""
+    folder.mkdir(exist_ok=True)
+    for exporter in ("legacy", "dynamo"):
+        dynamo = exporter == "dynamo"
+        for use, name in (("cover", "vit_tiny_patch16_224"), ("test", "vit_small_patch16_224")):
+            path = folder / f"vit-{exporter}-{use}.onnx"
+            export(image_model(name), (torch.rand(1, 3, 224, 224),), path, dynamo)
+        for use, layers, width, tokens in (("cover", 2, 128, 64), ("test", 4, 512, 128)):
+            inputs = tuple(torch.ones(1, tokens, dtype=torch.long) for _ in range(2))
+            export(Encoder(layers, width), inputs, folder / f"bert-{exporter}-{use}.onnx", dynamo)
 
 
 def main() -> None:
@@ -89,32 +133,10 @@ def main() -> None:
     given = parser.parse_args()
     warnings.simplefilter("ignore")
     rng = np.random.default_rng(given.seed)
-
-    for family, listed in FAMILIES.items():
-        (folder := given.folder / family).mkdir(parents=True, exist_ok=True)
-        names = rng.permutation(listed.split()).tolist()
-        model_of = functools.cache(cnn)
-        sizes = [(h, w) for h in _SIDES for w in _SIDES if h != w and max(h / w, w / h) <= 2]
-        oblong, square = rng.permutation(sizes).tolist(), rng.permutation(_SIDES).tolist()
-        for at in range(given.each):
-            name = names[at % len(names)]
-            height, width = oblong.pop() if rng.random() < 0.5 or not square else [square.pop()] * 2
-            dynamo = at == 0  # torch's default exporter, which is several times slower
-            stem = f"{name.replace(':', '-').replace('/', '-os')}@{height}x{width}"
-            path = folder / f"{stem}{'-dynamo' * dynamo}.onnx"
-            if not path.exists():
-                export(model_of(name), (torch.rand(1, 3, height, width),), path, dynamo)
+    for family, names in FAMILIES.items():
+        export_family(given.folder / family, names.split(), given.each, rng)
         print(family, flush=True)
-
-    (folder := given.folder / "transformers").mkdir(exist_ok=True)
-    for exporter in ("legacy", "dynamo"):
-        for size, name in (("cover", "vit_tiny_patch16_224"), ("test", "vit_small_patch16_224")):
-            path = folder / f"vit-{exporter}-{size}.onnx"
-            export(cnn(name), (torch.rand(1, 3, 224, 224),), path, exporter == "dynamo")
-        for size, layers, width, tokens in (("cover", 2, 128, 64), ("test", 4, 512, 128)):
-            inputs = tuple(torch.ones(1, tokens, dtype=torch.long) for _ in range(2))
-            path = folder / f"bert-{exporter}-{size}.onnx"
-            export(Encoder(layers, width), inputs, path, exporter == "dynamo")
+    export_transformers(given.folder / "transformers")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from latency_tables.building.failures import Failures, explain_failures
 from latency_tables.building.pace import Pace, Periods, find_periods
 from latency_tables.building.random_nets import random_net_for
 from latency_tables.building.validation import Prices, Validator
-from latency_tables.building.visit_log import VisitLog, by_label, latencies
+from latency_tables.building.visit_log import VisitLog, VisitRecord, by_label, latencies
 from latency_tables.building.work import RandomNetSubject, Role, Work
 from latency_tables.fitting.drift import MAIN_PERIOD
 from latency_tables.kernels.boosting import require_readable_trees
@@ -47,6 +47,7 @@ LEAST_VISITS = _LEAST_PROFILES + _LEAST_TEST_NETS * _TEST_VISITS + _REFERENCE_NE
 _ROUND_SHARE, _LEFT_FOR_LAST_ROUND, _LEFT_WHEN_DONE = 0.7, 0.15, 0.03
 _MOST_GROWTH = 12  # A round has at most this many times the profiles that its estimate rests on.
 _PACE_WINDOW = 41  # The pace at a visit is the median over this many visits around it.
+_REFITS_AFTER_A_STEP = 2
 _LEAST_PRICED_TEST_NETS = 4
 _POOR_PERCENT = 6.0
 
@@ -84,8 +85,7 @@ class KernelBuild:
         shares_ms = list(map(levelling.shares_ms, nets, total_ms))
 
         samples = CostSamples([net.features for net in nets], shares_ms)
-        periods = find_periods(log, profiles, samples.log_misses)
-        log_pace = _log_pace(samples.log_misses, periods)
+        periods, log_pace = _find_pace(log, profiles, samples)
         kernel_ms = samples.steady_ms(log_pace, _repeat_noise(log))
         body = KernelRows(
             model_format=self._format,
@@ -177,11 +177,21 @@ class KernelBuild:
         return graph_of(random_net_for(label, target), self._format, target.batch, target.precision)
 
 
-def _log_pace(log_misses: Floats, periods: Periods) -> Floats:
-    """Returns the logarithm of the device's pace at each profile, with the main period at zero.
+def _find_pace(
+    log: VisitLog, profiles: list[VisitRecord], samples: CostSamples
+) -> tuple[Periods, Floats]:
+    """Returns the period of each profile, and the logarithm of the device's pace at it."""
+    periods = find_periods(log, profiles, samples.log_misses)
+    if (periods.of_visit != MAIN_PERIOD).any():
+        # A fit that ignores a step in the pace absorbs a part of it, so that it looks too small.
+        for _ in range(_REFITS_AFTER_A_STEP):
+            samples.fit_roughly(_log_pace(samples.log_misses, periods))
+        periods = find_periods(log, profiles, samples.log_misses)
+    return periods, _log_pace(samples.log_misses, periods)
 
-    It is a running median, within each period, of the misses of a fit that ignores the pace.
-    """
+
+def _log_pace(log_misses: Floats, periods: Periods) -> Floats:
+    """Returns a running median of the misses within each period, with the main period at zero."""
     smoothed = np.empty(len(log_misses))
     for period in np.unique(periods.of_visit):
         visits = np.flatnonzero(periods.of_visit == period)

@@ -112,9 +112,9 @@ def _about_producers(
 
 def _about_settings(graph: ModelGraph, node: ModelNode) -> Iterator[str]:
     """Yields conditions on the node's own attributes."""
-    for name in _SETTINGS:
-        if name in node.settings:
-            yield f"{name} {node.settings[name]}"
+    for name, value in node.settings.items():
+        if name in _SETTINGS:
+            yield f"{name} {value}"
     in_shape, out_shape = _first_shape(graph, node.inputs), _first_shape(graph, node.outputs)
     if in_shape == out_shape:
         yield "keeps its shape"

@@ -63,10 +63,22 @@ class CostSamples:
         self._common = [members for members in families if len(members) >= _LEAST_KERNELS]
         self._rare = [members for members in families if len(members) < _LEAST_KERNELS]
 
-        self._rough_ms = self._fit_roughly()
-        rough_net_ms = np.bincount(self._net_of_kernel, self._rough_ms)
-        self.log_misses: Floats = np.log(self._net_ms / rough_net_ms)
+        self.fit_roughly(log_pace=np.zeros(len(nets)))
+
+    @property
+    def log_misses(self) -> Floats:
         """The logarithm of each net's latency over what the rough fit says of it."""
+        return np.asarray(np.log(self._net_ms / np.bincount(self._net_of_kernel, self._rough_ms)))
+
+    def fit_roughly(self, log_pace: Floats) -> None:
+        """Makes a quick fit, with each net's pace taken out. Rare kernels keep their own time."""
+        ms = self._ms / np.exp(log_pace)[self._net_of_kernel]
+        self._rough_ms: Floats = np.nan_to_num(ms)
+        weights = self._weights(np.nan_to_num(self._ms))
+        for members in self._common:
+            some = members[:: len(members) // _ROUGH_KERNELS + 1]
+            cost = fit_family(self._features.take(some), ms[some], weights[some], _ROUGH_EFFORT)
+            self._rough_ms[members] = CostModel(cost).ms(self._features.values[members])
 
     def steady_ms(self, log_pace: Floats, noise: float) -> Floats:
         """Returns each kernel's time without the device's pace, and without passing delays.
@@ -95,17 +107,6 @@ class CostSamples:
             fit_few_kernels(self._features.take(members), ms[members], call_ms)
             for members in self._rare
         ]
-
-    def _fit_roughly(self) -> Floats:
-        """Returns each kernel's time by a quick fit. Rare kernels keep their measured time."""
-        rough_ms = np.nan_to_num(self._ms)
-        weights = self._weights(rough_ms)
-        for members in self._common:
-            some = members[:: len(members) // _ROUGH_KERNELS + 1]
-            features = self._features.take(some)
-            cost = fit_family(features, self._ms[some], weights[some], _ROUGH_EFFORT)
-            rough_ms[members] = CostModel(cost).ms(self._features.values[members])
-        return rough_ms
 
     def _weights(self, kernel_ms: Floats) -> Floats:
         """Weighs each kernel by the square root of its share of its net, up to a cap."""

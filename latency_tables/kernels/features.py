@@ -162,7 +162,8 @@ def describe(
             own["input's age"] = traffic.run(index, kernel, geometry)
             rows[index] = in_order(own)
     if rows:
-        features.values[np.ix_(list(rows), columns_of(own_names))] = list(rows.values())
+        with_shapes = np.array(list(rows))
+        features.values[np.ix_(with_shapes, columns_of(own_names))] = list(rows.values())
     for name, value in (reuse or _reuse_features(features, traffic.sharers())).items():
         features[name][:] = value
     return features

@@ -37,7 +37,8 @@ def derive_block_table(heading: Heading, pricer: Pricer, model_format: str, spac
     assert heading.target, "a kernel table has a target"
     layout = lay_out(space, share_rows=False)
     blocks = _BlockKernels(pricer, model_format, heading.target).of_rows(layout)
-    row_ms, row_variance, missing = [], [], set()
+    row_ms, row_variance = [], []
+    missing: set[str] = set()
     for _ in range(0, len(layout.recipes), _BLOCKS_AT_ONCE):
         batch = list(islice(blocks, _BLOCKS_AT_ONCE))
         prices = pricer.price(KernelFeatures.joined(batch))

@@ -88,7 +88,7 @@ def test_a_resumed_build_takes_the_level_of_its_latest_sitting():
         return replace(visit, at_s=visit.at_s + 3600) if visit.at_s < 3600 else visit
 
     table = build(alter=alter)
-    assert level(table) == pytest.approx(1, abs=0.04)
+    assert level(table) == pytest.approx(1, abs=0.025)
     assert table.error.mean_percent < 6
 
 
@@ -97,13 +97,15 @@ def test_a_step_in_the_pace_is_named_and_the_table_keeps_to_one_pace(share, kept
     table = build(alter=lambda v: replace(v, ms=1.4 * v.ms) if v.at_s > share * SECONDS else v)
     (warning,) = table.error.warnings
     percent = re.search(rf"slowed by (\d+)%.* from {kept} that", warning)[1]
-    assert int(percent) == pytest.approx(40, abs=10)
-    assert level(table) == pytest.approx(pace, rel=0.04)
+    assert int(percent) == pytest.approx(40, abs=4)
+    assert level(table) == pytest.approx(pace, rel=0.025)
 
 
 def test_disturbed_visits_count_neither_in_the_fit_nor_in_the_error(small_table):
     rng = Random(0)
-    table = build(alter=lambda v: replace(v, ms=3 * v.ms, crowded=True) if rng.random() < 0.4 else v)
+    table = build(
+        alter=lambda v: replace(v, ms=3 * v.ms, crowded=True) if rng.random() < 0.4 else v
+    )
     assert table.source.profiled_nets < 0.8 * small_table.source.profiled_nets
     assert level(table) == pytest.approx(1, abs=0.02)
     assert table.error.mean_percent < 6
@@ -151,7 +153,7 @@ def test_the_least_build_is_judged_on_several_nets_with_unlucky_seeds(seed):
 
 def test_exported_trees_predict_what_the_library_does():
     values = np.random.default_rng(0).integers(0, 50, (600, len(FEATURES))).astype(float)
-    wanted = (values[:, 3] > 20) * np.sin(values[:, 40])
+    wanted = (values[:, 3] > 20) * values[:, 40] / 50
     boosted = boosting.boost(values, wanted, np.ones(len(values)))
     ours = boosted.baseline + Forest(boosted.trees).predict(values)
     assert ours == pytest.approx(boosted.fitted, abs=1e-3)
@@ -164,7 +166,10 @@ class SwapsChildren(HistGradientBoostingRegressor):
     def predict(self, values):
         predicted = super().predict(values)
         for (tree,) in self._predictors:
-            tree.nodes["left"], tree.nodes["right"] = tree.nodes["right"].copy(), tree.nodes["left"].copy()
+            tree.nodes["left"], tree.nodes["right"] = (
+                tree.nodes["right"].copy(),
+                tree.nodes["left"].copy(),
+            )
         return predicted
 
 

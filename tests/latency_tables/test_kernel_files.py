@@ -5,7 +5,6 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -111,7 +110,9 @@ def test_a_rule_that_would_never_end_is_refused(ops):
 def test_loading_imports_no_other_library(files, tmp_path):
     path = tmp_path / "ops.json"
     path.write_bytes(files[1])
-    program = "import sys, latency_tables; latency_tables.load_table(sys.argv[1]); print(*sys.modules)"
+    program = (
+        "import sys, latency_tables; latency_tables.load_table(sys.argv[1]); print(*sys.modules)"
+    )
     printed = subprocess.check_output([sys.executable, "-c", program, path], text=True)
     assert not {"pydantic", "onnx", "scipy", "sklearn", "yaml"} & set(printed.split())
 
@@ -135,7 +136,7 @@ def test_an_op_that_was_only_seen_inside_a_fusion_is_not_free_elsewhere(ops):
 
 @pytest.mark.parametrize(
     ("model_format", "name"),
-    [("onnx", "ofa-mbv3-w1.0"), ("onnx", "ofa-resnet50"), ("tflite", "cnas-small")],
+    [("onnx", "ofa-mbv3-w1.0"), ("onnx", "ofa-resnet50"), ("tflite", "fbnet")],
 )
 def test_an_arch_costs_what_its_model_file_does(model_format, name):
     table, space = kernels.released_table(model_format), get_space(name)
@@ -175,7 +176,9 @@ def derivations(monkeypatch):
 
 def tiny_space():
     layers = [{"block": "conv", "out": 16, "kernel": {"choice": "k"}}]
-    return get_space({"name": "tiny", "resolutions": [32], "choices": {"k": [1, 3]}, "layers": layers})
+    return get_space(
+        {"name": "tiny", "resolutions": [32], "choices": {"k": [1, 3]}, "layers": layers}
+    )
 
 
 def test_first_lookups_at_the_same_time_derive_once(ops, derivations):

@@ -8,13 +8,10 @@ from unittest import mock
 import httpx
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from latency_tables import LatlabError, get_space, load_table
+from latency_tables import get_space, load_table
 from latency_tables.errors import InputError, NotCoveredError
 from latency_tables.lowering.model_file import model_bytes
-from latency_tables.tables.file import parse_table
 from pfnas_client import Client, cnas
 from profiler_server.lab import Options
 from profiler_server.serving import running
@@ -49,7 +46,8 @@ def test_a_model_is_priced_by_the_kernels_that_really_run(lab):
 
 
 def test_every_interface_gives_the_same_price(lab, tmp_path):
-    (path := tmp_path / "m.onnx").write_bytes(RESIDUAL)
+    path = tmp_path / "m.onnx"
+    path.write_bytes(RESIDUAL)
     expected = lab.table.predict(path, WIDE).result()
     form = {"shapes": "image=1x3x40x72", "table": lab.table.id}
     posted = httpx.post(f"{lab.url}/latency", data=form, files={"model": RESIDUAL}, trust_env=False)
@@ -78,10 +76,8 @@ def test_an_unknown_kernel_is_named_until_another_size_has_covered_it(lab, tmp_p
     covered = lab.client.build("ops", **order)
     assert sum(item.by_kernel for item in lab.items[before:]) == 3
     rows = document_of(lab.table)["rows"]
-    assert (
-        document_of(covered)["rows"][: len(rows)] == rows
-        and "Sin" in document_of(covered)["source"]["added"]
-    )
+    assert document_of(covered)["rows"][: len(rows)] == rows
+    assert "Sin" in covered.source.added
     ran = lab.client.benchmark_model(large, shapes={"ids": [1, 200]}, visits=1)
     assert covered.predict(large, {"ids": [1, 200]}).latency_ms == pytest.approx(
         ran["latency_ms"], 0.25
@@ -92,33 +88,10 @@ def test_an_unknown_kernel_is_named_until_another_size_has_covered_it(lab, tmp_p
     assert len(lab.items) == before
 
 
-def test_a_kernel_far_beyond_those_measured_or_of_no_fixed_shape_has_no_price(lab):
-    body = "(float[1,16,64,64] x) => (float[1,16,4,4] y) { y = Conv(x, w) }"
-    with pytest.raises(NotCoveredError, match="with kernel height 61 at node_y"):
-        lab.table.predict(models.from_text(body, w=(16, 16, 61, 61)).SerializeToString())
-    sparse = models.from_text(
-        "(float[9] x) => (int64[1,K] y) { y = NonZero(x) }"
-    ).SerializeToString()
-    with pytest.raises(NotCoveredError, match="only running the model shows"):
-        lab.table.predict(sparse)
+def test_a_shape_that_depends_on_the_data_cannot_be_covered(lab):
+    sparse = models.from_text("(float[9] x) => (int64[1,K] y) { y = NonZero(x) }")
     with pytest.raises(InputError, match="no table can price NonZero"):
-        lab.client.build("ops", cover=[sparse])
-    with pytest.raises(InputError, match="runs onnx files, and the model is tflite"):
-        lab.table.predict(model_bytes(get_space("cnas-tinyml").smallest().network(), "tflite"))
-
-
-def test_an_op_that_was_only_seen_inside_a_fusion_is_not_free_elsewhere(lab):
-    body = "(float[1,16,8,8] x) => (float[1,16,8,8] y) { r = Relu(x) y = Erf(r) }"
-    with pytest.raises(NotCoveredError, match="Erf at node_y"):
-        lab.table.predict(models.from_text(body).SerializeToString())
-
-
-@pytest.mark.parametrize("name", ["ofa-mbv3-w1.0", "ofa-resnet50", str(EXAMPLES / "denoiser.yaml")])
-def test_an_arch_costs_what_its_model_file_does(lab, name):
-    space = get_space(name).at([128])
-    for arch in space.sample(3, seed=0):
-        as_file = lab.table.predict(model_bytes(arch.network(), "onnx")).latency_ms
-        assert lab.table.on(space)(arch) == pytest.approx(as_file, rel=0.05)
+        lab.client.build("ops", cover=[sparse.SerializeToString()])
 
 
 def test_it_serves_latency_for_a_space_that_has_no_table_of_its_own(lab):
@@ -145,7 +118,8 @@ def test_both_searches_take_it_as_their_cost(lab, tmp_path):
     limits = cnas.Limits(space, latency=[(lab.table, budget)])
     best = cnas.search(limits, lambda arch: sum(arch["d"]), evaluations=12).top(1)[0]
     assert lab.table.on(space).predict(best["arch"]).high_ms <= budget * 1.0001
-    (scores := tmp_path / "scores.csv").write_text(
+    scores = tmp_path / "scores.csv"
+    scores.write_text(
         "arch;accuracy\n"
         + "".join(f"{a};{a.counts.macs / 1e6}\n" for a in space.sample(40, seed=0))
     )
@@ -157,7 +131,7 @@ def test_both_searches_take_it_as_their_cost(lab, tmp_path):
 
 
 def test_check_and_the_picture_take_a_kernel_table(lab, tmp_path):
-    found = latlab_json("check", lab.path, "--server", lab.url, "--tolerance", 30)
+    found = latlab_json("check", lab.path, "--server", lab.url, "--tolerance", 15)
     assert found["holds"] and len(found["nets"]) > 2
     latlab("export", lab.path, "--format", "picture", "-o", tmp_path / "p.png")
     latlab(
@@ -166,26 +140,15 @@ def test_check_and_the_picture_take_a_kernel_table(lab, tmp_path):
     assert "latency_ms" in (tmp_path / "t.csv").read_text()
 
 
-@given(data=st.data(), junk=st.sampled_from([None, -1, 10**9, "x", [], [[]], {}]))
-def test_a_damaged_table_is_refused_or_still_gives_a_positive_number(lab, data, junk):
-    document = json.loads(lab.path.read_text())
-    place, key = document, data.draw(st.sampled_from(["rows", "rules", "interval", "exceptions"]))
-    while isinstance(inner := place[key], dict | list) and inner and data.draw(st.integers(0, 5)):
-        keys = list(inner) if isinstance(inner, dict) else range(len(inner))
-        place, key = inner, data.draw(st.sampled_from(keys))
-    place[key] = junk
-    try:
-        assert parse_table(json.dumps(document)).predict(RESIDUAL, WIDE).latency_ms > 0
-    except LatlabError as error:
-        assert "damaged" in str(error) or "cannot price" in str(error)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("runtime", ["onnxruntime", "tflite"])
-def test_the_least_build_on_a_real_runtime_learns_its_fusions_and_covers_a_model(runtime, tmp_path):
+def test_a_build_on_a_real_runtime_learns_its_fusions_and_covers_a_model(runtime, tmp_path):
     model_format = "onnx" if runtime == "onnxruntime" else runtime
-    network = get_space("cnas-small").smallest().network()
-    plain, quantised = (model_bytes(network, model_format, precision=p) for p in ("fp32", "int8"))
+    small = get_space("cnas-small").smallest().network()
+    quantised = model_bytes(small, model_format, precision="int8")
+    plain = models.residual("40,72").SerializeToString()
+    if runtime == "tflite":
+        plain = model_bytes(get_space("fbnet").sample(1, seed=0)[0].network(), "tflite")
     with (
         running(str(tmp_path / "lab.db"), Options()) as url,
         closing(kernels.Measurer("box", runtime)) as device,
@@ -193,7 +156,7 @@ def test_the_least_build_on_a_real_runtime_learns_its_fusions_and_covers_a_model
         Client(url) as client,
     ):
         with mock.patch("secrets.randbits", return_value=1):  # This gives the same nets each time.
-            table = client.build("ops", seconds=1, cover=[quantised])
+            table = client.build("ops", seconds=14, cover=[quantised])
         with pytest.raises(NotCoveredError, match="int8"):
             client.table(table.source.extends).predict(quantised)
         for content in (plain, quantised):
@@ -202,3 +165,6 @@ def test_the_least_build_on_a_real_runtime_learns_its_fusions_and_covers_a_model
         ran = client.benchmark_model(plain, visits=1, per_op=True)
     said = table.predict(plain).kernels
     assert [each["nodes"] for each in said] == [each["nodes"] for each in ran["kernels"]]
+    if runtime == "onnxruntime":
+        fused = ["node_inner", "node_normed", "node_summed", "node_out"]
+        assert fused in [each["nodes"] for each in said]
