@@ -1,38 +1,42 @@
-"""The errors latlab raises on purpose. The CLI and the HTTP layer each translate them once."""
+"""The errors that latlab raises on purpose, and helpers for their messages.
+
+The command line turns them into exit statuses, and the server into HTTP statuses, each at one
+place.
+"""
 
 from collections.abc import Iterable
 
 
 class LatlabError(Exception):
-    """Base of every expected failure. Its text is meant for the user."""
+    """The base of every expected failure. Its text is meant for the user."""
 
 
 class InputError(LatlabError, ValueError):
-    """An arch, file or setting that cannot be used as given."""
+    """An arch, a file or a setting cannot be used as it was given."""
 
 
 class NotCoveredError(InputError):
-    """A valid arch that a table has no number for."""
+    """An arch or a model is valid, but the table has no price for it."""
 
 
 class NotFoundError(LatlabError, LookupError):
-    """A device, space, table or job that does not exist."""
+    """A device, space, table, model or job does not exist."""
 
 
 class ConflictError(LatlabError):
-    """A request that fits several things, or that the current state rules out."""
+    """A request fits several things, or the current state rules it out."""
 
 
 class ForbiddenError(LatlabError):
-    """A request that the caller's token does not allow."""
+    """The caller's token does not allow the request."""
 
 
 class BusyError(LatlabError):
-    """More work than a queue accepts. It is worth trying again later."""
+    """A queue is full. It is worth trying again later."""
 
 
 class MeasurementError(LatlabError):
-    """A runtime or device could not give a trustworthy timing."""
+    """A runtime or a device could not give a trustworthy timing."""
 
 
 class DeviceUnavailableError(MeasurementError):
@@ -40,10 +44,9 @@ class DeviceUnavailableError(MeasurementError):
 
 
 class ServerError(LatlabError):
-    """The server cannot be reached, or failed."""
+    """The server or its database cannot be reached, or has failed."""
 
 
-# How the server tells a client which of them it was.
 STATUSES: dict[int, type[LatlabError]] = {
     403: ForbiddenError,
     404: NotFoundError,
@@ -51,14 +54,15 @@ STATUSES: dict[int, type[LatlabError]] = {
     422: InputError,
     429: BusyError,
 }
+"""The HTTP status that a server sends for each error, and from which a client raises it again."""
 
 
 def listing(values: Iterable[object]) -> str:
-    """What exists, for the end of an error message."""
+    """Returns the values separated by commas, or "none", for a message that says what exists."""
     return ", ".join(str(value) for value in values) or "none"
 
 
 def excerpt(value: object, limit: int = 120) -> str:
-    """A user's value, quoted and cut to a length that suits a message."""
+    """Returns a user's value for a message: quoted, and cut to `limit` characters."""
     text = repr(value)
     return text if len(text) <= limit else text[: limit - 3] + "..."

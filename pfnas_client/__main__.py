@@ -1,4 +1,4 @@
-"""`python -m pfnas_client` is the `latlab` command."""
+"""Lets `python -m pfnas_client` run the `latlab` command."""
 
 from pfnas_client.cli import main
 

@@ -1,52 +1,72 @@
-"""The HTTP client."""
+"""The client of a latlab server."""
 
 import hashlib
 import json
+import math
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any, Self
-from urllib.parse import quote
+from typing import Any, Self, TypedDict, Unpack, cast
 
-import httpx
-import numpy as np
-
+from latency_tables.base.disk import Content
+from latency_tables.base.identifiers import KERNEL_TABLE_NAME
 from latency_tables.errors import (
-    STATUSES,
     InputError,
     LatlabError,
     MeasurementError,
     NotFoundError,
     ServerError,
 )
-from latency_tables.kernels import OPS
 from latency_tables.models.graph import Shapes
 from latency_tables.models.loading import ModelSource, whole_model
-from latency_tables.protocol.connection import connection, detail
 from latency_tables.spaces.builtin_spaces import is_space
 from latency_tables.spaces.loading import SpaceLike, get_space, is_space_file
 from latency_tables.spaces.space import Arch, ArchLike, Space
-from latency_tables.tables.block_table import Table
 from latency_tables.tables.file import load_table, parse_table, table_bytes
 from latency_tables.tables.interface import LatencyTable
+from pfnas_client.results import DeviceEntry, Job, Latency, Plan, SpaceEntry, TableEntry
+from pfnas_client.transport import Transport, item_path
 
-Json = dict[str, Any]
-Target = str | Mapping[str, Any] | None  # an id, or settings such as {"threads": 4}
-Progress = Callable[[Json], None]  # is given the job, about once a second
+TargetChoice = str | Mapping[str, Any] | None
+"""A target's id, or settings such as {"threads": 4}. None is what the device's agent runs now."""
 
-_PRICED_AT_ONCE = 20_000
-_OUTAGE_S = 120.0  # how long a job is followed through a server's restart
+Progress = Callable[[Job], None]
+"""A function that is given a running job about once a second."""
+
+_ARCHS_PER_REQUEST = 20_000
+_UPLOAD_PIECE_BYTES = 2**20
+
+
+class BuildOptions(TypedDict, total=False):
+    """The further keyword arguments of `Client.build` and `Client.plan`."""
+
+    fresh: bool
+    """Whether to borrow nothing from earlier measurements."""
+    cover: Iterable[ModelSource]
+    """The model files that a kernel table must be able to price."""
+    shapes: Shapes | None
+    """The open dimensions of those models, by input name."""
+    extends: LatencyTable | None
+    """The kernel table to add to. By default it is the target's latest."""
 
 
 class Client:
-    """`url` and `token` default to LATLAB_SERVER and LATLAB_TOKEN."""
+    """Asks a server for tables, prices and measurements. Every failure is a `LatlabError`.
+
+    `url` and `token` default to LATLAB_SERVER and LATLAB_TOKEN. A method's `device` may be left
+    out when only one fits. Its `space` is a name, a path, a description or a `Space`.
+    """
+
+    _outage_s = 120.0
+    """How long a job is followed while the server is away, as it is during a restart."""
 
     def __init__(
         self, url: str | None = None, token: str | None = None, timeout_s: float = 120
     ) -> None:
-        url, token = url or os.environ.get("LATLAB_SERVER"), token or os.environ.get("LATLAB_TOKEN")
-        self._http = httpx.Client(timeout=timeout_s, **connection(url, token))
+        url = url or os.environ.get("LATLAB_SERVER")
+        token = token or os.environ.get("LATLAB_TOKEN")
+        self._server = Transport(url, token, timeout_s)
 
     def __enter__(self) -> Self:
         return self
@@ -55,253 +75,283 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        self._http.close()
+        """Closes the connections to the server."""
+        self._server.close()
 
-    def devices(self) -> list[Json]:
-        return list(self._call("GET", "/devices").json())
+    def devices(self) -> list[DeviceEntry]:
+        """Lists the devices, with their state and their targets."""
+        return list(self._server.ask("GET", "/devices"))
 
-    def spaces(self) -> list[Json]:
-        return list(self._call("GET", "/spaces").json())
+    def spaces(self) -> list[SpaceEntry]:
+        """Lists the built-in spaces, and those that have been sent to the server."""
+        return list(self._server.ask("GET", "/spaces"))
 
-    def tables(self) -> list[Json]:
-        return list(self._call("GET", "/tables").json())
+    def tables(self) -> list[TableEntry]:
+        """Lists the stored tables, newest first."""
+        return list(self._server.ask("GET", "/tables"))
 
     def space(self, name: str) -> Space:
-        """A built-in space, or the latest of that name that someone has sent the server."""
-        return Space(self._call("GET", f"/spaces/{quote(name, safe='')}").json())
+        """Returns a built-in space, or the latest of that name that the server was sent."""
+        return Space(self._server.ask("GET", item_path("spaces", name)))
 
     def table(self, table_id: str) -> LatencyTable:
-        return parse_table(self._call("GET", f"/tables/{quote(table_id, safe='')}").content)
+        """Fetches a table by its id."""
+        return parse_table(self._server.send("GET", item_path("tables", table_id)).content)
 
     def cost(
-        self, device: str | None = None, space: SpaceLike | None = None, target: Target = None
+        self, device: str | None = None, space: SpaceLike | None = None, target: TargetChoice = None
     ) -> LatencyTable:
-        """c(α): the newest validated table, fetched once. Call it with an arch."""
-        wanted = json.dumps(dict(target)) if isinstance(target, Mapping) else target
-        is_name = space is None or (isinstance(space, str) and not is_space_file(space))
-        own = None if space is None or is_name else get_space(space)
-        name = own.name if own else space
-        try:
-            found = self._call("GET", "/tables/current", device=device, space=name, target=wanted)
-        except NotFoundError:
-            if own is None:
-                raise
-            found = self._call("GET", "/tables/current", device=device, space=OPS, target=wanted)
-        table = self.table(found.json()["id"])
-        if name is None or name == OPS or (own is None and isinstance(table, Table)):
-            return table
-        return table.on(own or self.space(str(name)))
+        """Fetches the table that the server answers from. Calling it with an arch gives c(α).
 
-    def upload_model(self, model: ModelSource) -> str:
-        """Its id. ONNX's external data is packed in. A file the server has is not sent again."""
-        model_id = hashlib.sha256(content := whole_model(model)).hexdigest()
+        Where a kernel table stands in for the space's own, its prices for the space are returned.
+        """
+        if space is None:
+            return self._current_table(device, None, target)
+        if isinstance(space, str) and not is_space_file(space):
+            table = self._current_table(device, space, target)
+            is_as_asked = table.own_space is not None or space == KERNEL_TABLE_NAME
+            return table if is_as_asked else table.on(self.space(space))
+        wanted = get_space(space)
         try:
-            self._call("GET", f"/models/{model_id}")
-        except NotFoundError:
-            pieces = (content[at : at + 2**20] for at in range(0, len(content), 2**20))
-            try:
-                self._call("PUT", "/models", pieces)
-            except InputError as error:
-                raise InputError(
-                    error if isinstance(model, bytes) else f"{model!s}: {error}"
-                ) from None
-        return model_id
-
-    def delete_model(self, model_id: str) -> None:
-        self._call("DELETE", f"/models/{quote(model_id, safe='')}")
+            table = self._current_table(device, wanted.name, target)
+        except NotFoundError:  # The server need not know a space for a kernel table to price it.
+            table = self._current_table(device, KERNEL_TABLE_NAME, target)
+        return table.on(wanted)
 
     def upload(
-        self, table: "LatencyTable | str | os.PathLike[str]", device: str | None = None
-    ) -> Json:
-        table = load_table(table) if isinstance(table, str | os.PathLike) else table
-        return dict(self._call("PUT", "/tables", table_bytes(table), device=device).json())
+        self, table: LatencyTable | str | os.PathLike[str], device: str | None = None
+    ) -> TableEntry:
+        """Stores a table or a table's file, under its own device's name or under `device`."""
+        loaded = table if isinstance(table, LatencyTable) else load_table(table)
+        stored = self._server.ask("PUT", "/tables", table_bytes(loaded), device=device)
+        return cast("TableEntry", stored)
+
+    def upload_model(self, model: ModelSource) -> str:
+        """Stores a model, with ONNX's external data packed in, and returns its id.
+
+        A model that the server has already is not sent again.
+        """
+        content = whole_model(model)
+        model_id = hashlib.sha256(content).hexdigest()
+        with suppress(NotFoundError):
+            self._server.send("GET", item_path("models", model_id))
+            return model_id
+        try:
+            self._send_new_model(model_id, content)
+        except InputError as error:
+            if isinstance(model, bytes):
+                raise
+            raise InputError(f"{model}: {error}") from None
+        return model_id
+
+    def delete_model(self, model_id: str, unless_needed: bool = False) -> None:
+        """Deletes a stored model. With `unless_needed`, one that an open job names is kept."""
+        path = item_path("models", model_id)
+        self._server.send("DELETE", path, unless_needed=unless_needed or None)
 
     def latency(
         self,
         archs: Iterable[ArchLike],
         device: str | None = None,
         space: SpaceLike | None = None,
-        target: Target = None,
+        target: TargetChoice = None,
         table: str | None = None,
-    ) -> list[Json]:
-        """Has the server price the archs, all from one table."""
-        listed, results = _listed(archs), []
-        space = None if space is None else _named(space)
-        for start in range(0, len(listed), _PRICED_AT_ONCE):
-            body = {"device": device, "space": space, "target": target, "table": table}
-            results += self._post(
-                "/latency", body | {"archs": listed[start : start + _PRICED_AT_ONCE]}
-            )["results"]
-            table = results[0]["table"]
+    ) -> list[Latency]:
+        """Has the server price archs, all from one table. `table` pins that table by its id."""
+        listed = _as_list(archs)
+        sent_space = None if space is None else _space_to_send(space)
+        query = {"device": device, "space": sent_space, "target": target}
+        results: list[Latency] = []
+        for start in range(0, len(listed), _ARCHS_PER_REQUEST):
+            part = {"archs": listed[start : start + _ARCHS_PER_REQUEST], "table": table}
+            results += self._server.post("/latency", query | part)["results"]
+            table = results[0]["table"]  # A newer table must not answer the later parts.
         return results
 
     def model_latency(
         self,
         model: ModelSource,
         device: str | None = None,
-        target: Target = None,
+        target: TargetChoice = None,
         shapes: Shapes | None = None,
         table: str | None = None,
-    ) -> Json:
+    ) -> Latency:
         """Has the server price a model file from a kernel table."""
-        body = self._model(model, shapes) | {"device": device, "target": target, "table": table}
-        return dict(self._post("/latency", body)["results"][0])
+        query = {"device": device, "target": target, "table": table}
+        answer = self._server.post("/latency", self._stored_model(model, shapes) | query)
+        return cast("Latency", answer["results"][0])
 
     def benchmark(
         self,
         space: SpaceLike,
         archs: Iterable[ArchLike],
         device: str | None = None,
-        target: Target = None,
+        target: TargetChoice = None,
         visits: int = 5,
         fresh: bool = False,
         progress: Progress | None = None,
         per_op: bool = False,
-    ) -> list[Json]:
-        """One result for each arch, in order. One that failed has an `error` and no latency."""
-        body = {"space": _named(space), "archs": _listed(archs)} | self._on(device, target)
-        return self._measure(body | {"visits": visits, "fresh": fresh, "per_op": per_op}, progress)
+    ) -> list[Latency]:
+        """Measures archs, and returns their results in order. One that failed has an `error`.
+
+        Unless it is `fresh`, an arch that was measured before costs no time on the device.
+        """
+        request = {"space": _space_to_send(space), "archs": _as_list(archs)}
+        request |= self._measuring_on(device, target)
+        return self._measure(request, visits, fresh, per_op, progress)
 
     def benchmark_model(
         self,
         model: ModelSource,
         device: str | None = None,
-        target: Target = None,
+        target: TargetChoice = None,
         shapes: Shapes | None = None,
         visits: int = 5,
         fresh: bool = False,
         progress: Progress | None = None,
         per_op: bool = False,
-    ) -> Json:
+    ) -> Latency:
         """Measures an ONNX or TFLite file. `shapes` settle its open dimensions, by input name."""
-        body = self._model(model, shapes) | self._on(device, target)
-        return self._measure(body | {"visits": visits, "fresh": fresh, "per_op": per_op}, progress)[
-            0
-        ]
-
-    def _model(self, model: ModelSource, shapes: Shapes | None) -> Json:
-        return {"model": self.upload_model(model), "shapes": shapes or {}}
-
-    def _measure(self, body: Json, progress: Progress | None) -> list[Json]:
-        job = self._post("/benchmark", body)
-        try:
-            results = self.follow(job, progress)["results"]
-        except BaseException:
-            if body["fresh"]:  # nobody else can be waiting for it
-                with suppress(LatlabError):
-                    self.cancel(job["id"])
-            raise
-        return [result | {"target": job["target"]} for result in results]
+        request = self._stored_model(model, shapes) | self._measuring_on(device, target)
+        return self._measure(request, visits, fresh, per_op, progress)[0]
 
     def build(
         self,
         space: SpaceLike,
         device: str | None = None,
-        target: Target = None,
+        target: TargetChoice = None,
         resolutions: Iterable[int] | None = None,
         seconds: float | None = None,
         progress: Progress | None = None,
-        **more: Any,
+        **options: Unpack[BuildOptions],
     ) -> LatencyTable:
-        """If interrupted, the job stays on the server, and the same call joins it again.
+        """Builds a table and returns it. The space "ops" gives a kernel table.
 
-        With `fresh`, nothing is borrowed from earlier builds. The space "ops" is a kernel table,
-        which can `cover` model files, of these `shapes`, and `extends` the latest or a given one.
+        If the call is interrupted, the job stays on the server, and the same call joins it again.
         """
-        body = self._order(space, device, target, resolutions, seconds, **more)
-        return self.table(self.follow(self._post("/tables", body), progress)["table"])
+        request = self._build_request(space, device, target, resolutions, seconds, **options)
+        job = self.follow(self._server.post("/tables", request), progress)
+        return self.table(job["table"])
 
-    def plan(self, space: SpaceLike, *arguments: Any, **options: Any) -> Json:
-        """What `build` would measure, given the same arguments: its `rows` and `seconds`."""
-        return self._post("/tables", self._order(space, *arguments, **options) | {"dry_run": True})
-
-    def _order(
+    def plan(
         self,
         space: SpaceLike,
         device: str | None = None,
-        target: Target = None,
+        target: TargetChoice = None,
         resolutions: Iterable[int] | None = None,
         seconds: float | None = None,
-        cover: Iterable[ModelSource] = (),
-        shapes: Shapes | None = None,
-        extends: "LatencyTable | None" = None,
-        fresh: bool = False,
-    ) -> Json:
-        if seconds is not None and not 0 < seconds < np.inf:
-            raise InputError(f"a build takes a positive number of seconds, not {seconds}")
-        return self._on(device, target) | {
-            "space": _named(space),
-            "resolutions": _resolutions(space, resolutions),
-            "seconds": seconds,
-            "cover": [self._model(model, shapes) for model in cover],
-            "extends": extends and self.upload(extends)["id"],
-            "fresh": fresh,
-        }
+        **options: Unpack[BuildOptions],
+    ) -> Plan:
+        """Returns what `build` would measure, given the same arguments, and how long it needs."""
+        request = self._build_request(space, device, target, resolutions, seconds, **options)
+        return cast("Plan", self._server.post("/tables", request | {"dry_run": True}))
 
-    def job(self, job_id: str, wait_s: float = 0) -> Json:
-        return dict(self._call("GET", f"/jobs/{quote(job_id, safe='')}", wait=wait_s).json())
+    def job(self, job_id: str, wait_s: float = 0) -> Job:
+        """Returns a job once it has ended, or as it stands after `wait_s` seconds."""
+        return cast("Job", self._server.ask("GET", item_path("jobs", job_id), wait=wait_s))
 
-    def cancel(self, job_id: str) -> Json:
-        return dict(self._call("DELETE", f"/jobs/{quote(job_id, safe='')}").json())
+    def cancel(self, job_id: str) -> Job:
+        """Cancels a job, for everyone who waits for it, and returns it."""
+        return cast("Job", self._server.ask("DELETE", item_path("jobs", job_id)))
 
-    def follow(self, job: Json, progress: Progress | None = None) -> Json:
-        """The job once it is done."""
+    def follow(self, job: Job, progress: Progress | None = None) -> Job:
+        """Returns a job once it is done. One that fails or is cancelled raises an error."""
         heard_at = time.monotonic()
         while job["status"] in ("queued", "running"):
             if progress:
                 progress(job)
             try:
-                job, heard_at = self.job(job["id"], wait_s=1), time.monotonic()
+                job = self.job(job["id"], wait_s=1)
+                heard_at = time.monotonic()
             except ServerError:
-                if time.monotonic() - heard_at > _OUTAGE_S:
+                if time.monotonic() - heard_at > self._outage_s:
                     raise
                 time.sleep(1)
         if job["status"] != "done":
             raise MeasurementError(job["error"] or f"job {job['id']} was {job['status']}")
         return job
 
-    def _on(self, device: str | None, target: Target) -> Json:
+    def _current_table(
+        self, device: str | None, space_name: str | None, target: TargetChoice
+    ) -> LatencyTable:
+        """Fetches the table that the server would answer such a query from."""
+        target_text = json.dumps(dict(target)) if isinstance(target, Mapping) else target
+        query = {"device": device, "space": space_name, "target": target_text}
+        return self.table(self._server.ask("GET", "/tables/current", None, **query)["id"])
+
+    def _send_new_model(self, model_id: str, content: Content) -> None:
+        """Sends a model that the server lacks, in pieces, so that it is never copied whole."""
+        starts = range(0, len(content), _UPLOAD_PIECE_BYTES)
+        pieces = (content[start : start + _UPLOAD_PIECE_BYTES] for start in starts)
+        self._server.send("PUT", "/models", pieces)
+
+    def _stored_model(self, model: ModelSource, shapes: Shapes | None) -> dict[str, Any]:
+        """Uploads a model, and returns the fields with which a request names it."""
+        return {"model": self.upload_model(model), "shapes": shapes or {}}
+
+    def _measuring_on(self, device: str | None, target: TargetChoice) -> dict[str, Any]:
+        """Returns the fields with which a request says where to measure."""
         return {"device": device, "target": target}
 
-    def _post(self, path: str, body: Json) -> Json:
-        return dict(self._call("POST", path, json.dumps(body, default=_plain).encode()).json())
-
-    def _call(
-        self, method: str, path: str, body: bytes | Iterable[bytes] | None = None, **query: Any
-    ) -> httpx.Response:
-        given = {name: value for name, value in query.items() if value is not None}
+    def _measure(
+        self,
+        request: dict[str, Any],
+        visits: int,
+        fresh: bool,
+        per_op: bool,
+        progress: Progress | None,
+    ) -> list[Latency]:
+        """Submits a benchmark and waits for its results, to which it adds the target's id."""
+        effort = {"visits": visits, "fresh": fresh, "per_op": per_op}
+        job: Job = self._server.post("/benchmark", request | effort)
         try:
-            response = self._http.request(method, path, content=body, params=given)
-        except httpx.TransportError as error:
-            raise ServerError(f"no answer from {self._http.base_url}: {error}") from None
-        if response.is_success:
-            return response
-        fallback = ServerError if response.is_server_error else LatlabError
-        raise STATUSES.get(response.status_code, fallback)(
-            detail(response.text) or f"the server answered {response.status_code}"
-        )
+            results = self.follow(job, progress)["results"]
+        except BaseException:
+            if fresh:  # Nobody else can have joined such a job, so it is of no more use.
+                with suppress(LatlabError):
+                    self.cancel(job["id"])
+            raise
+        for result in results:
+            result["target"] = job["target"]
+        return results
+
+    def _build_request(
+        self,
+        space: SpaceLike,
+        device: str | None,
+        target: TargetChoice,
+        resolutions: Iterable[int] | None,
+        seconds: float | None,
+        fresh: bool = False,
+        cover: Iterable[ModelSource] = (),
+        shapes: Shapes | None = None,
+        extends: LatencyTable | None = None,
+    ) -> dict[str, Any]:
+        """Uploads the models and the table that a build needs, and returns its request."""
+        if seconds is not None and not 0 < seconds < math.inf:
+            raise InputError(f"a build takes a positive number of seconds, not {seconds}")
+        if resolutions is None and isinstance(space, Space):
+            resolutions = space.resolutions
+        return self._measuring_on(device, target) | {
+            "space": _space_to_send(space),
+            "resolutions": None if resolutions is None else list(resolutions),
+            "seconds": seconds,
+            "cover": [self._stored_model(model, shapes) for model in cover],
+            "extends": self.upload(extends)["id"] if extends else None,
+            "fresh": fresh,
+        }
 
 
-def _named(space: SpaceLike) -> str | Json:
-    """A name, which the server looks up, or else the whole description."""
+def _space_to_send(space: SpaceLike) -> str | dict[str, Any]:
+    """Returns a name that the server can look up, or else the space's whole description."""
     if isinstance(space, str) and not is_space_file(space):
         return space
     found = get_space(space)
     return found.name if is_space(found.name) else found.spec
 
 
-def _resolutions(space: SpaceLike, given: Iterable[int] | None) -> list[int] | None:
-    own = space.resolutions if isinstance(space, Space) else None
-    return None if (chosen := own if given is None else given) is None else list(chosen)
-
-
-def _listed(archs: Iterable[ArchLike]) -> list[ArchLike]:
+def _as_list(archs: Iterable[ArchLike]) -> list[ArchLike]:
+    """Returns the archs as a list. A single one is refused, since it can be iterated too."""
     if isinstance(archs, str | Mapping | Arch):
         raise InputError("expected a list of archs, and got a single one")
     return list(archs)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    return dict(value) if isinstance(value, Mapping) else str(value)

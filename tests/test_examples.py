@@ -1,26 +1,35 @@
+"""The scripts in examples/ do what they say."""
+
 import runpy
-import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 from latency_tables import save_table
 from tests.support import ofa_package
 
-ROOT = Path(__file__).parents[1]
+EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def test_the_optuna_example_finds_a_net_within_its_budget(table, tmp_path):
+@pytest.fixture
+def search(table, tmp_path, monkeypatch, capsys):
+    """Gives a function that runs an example with a budget, and returns the arch that it prints."""
     save_table(table, tmp_path / "t.json")
-    command = [sys.executable, ROOT / "examples/optuna_search.py", tmp_path / "t.json", "20"]
-    assert 15 < table(subprocess.check_output(command, text=True).strip()) <= 20
+
+    def run(script, budget_ms):
+        monkeypatch.setattr(sys, "argv", [script, str(tmp_path / "t.json"), str(budget_ms)])
+        runpy.run_path(str(EXAMPLES / script))
+        return capsys.readouterr().out.strip()
+
+    return run
 
 
-def test_the_ofa_example_takes_a_budget_that_the_finder_would_refuse(
-    table, tmp_path, monkeypatch, capsys
-):
+def test_the_optuna_example_finds_a_net_within_its_budget(search, table):
+    assert 15 < table(search("optuna_search.py", 20)) <= 20
+
+
+def test_the_ofa_example_takes_a_budget_that_the_finder_would_refuse(search, table):
     ofa_package.ofa("tutorial")
-    budget_ms = 1.15 * table(table.space.largest())
-    save_table(table, tmp_path / "t.json")
-    monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "t.json"), str(max(budget_ms, 61))])
-    runpy.run_path(str(ROOT / "examples/ofa_search.py"))
-    assert table(capsys.readouterr().out.strip()) <= budget_ms
+    budget_ms = 61  # Once-for-All's finder accepts budgets of 15 to 60 ms.
+    assert table(table.space.smallest()) < table(search("ofa_search.py", budget_ms)) <= budget_ms

@@ -1,29 +1,47 @@
 """The `build` command."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from latency_tables.base.identifiers import KERNEL_TABLE_NAME
 from latency_tables.errors import InputError
-from latency_tables.kernels import OPS
-from pfnas_client.cli import options as o
-from pfnas_client.cli import output as out
+from pfnas_client.cli import options
 from pfnas_client.cli.connecting import open_device, open_space
-from pfnas_client.cli.target_options import settings_for, settings_like
+from pfnas_client.cli.inputs import model_files, program_files, space_files
+from pfnas_client.cli.new_table import Destination
+from pfnas_client.cli.output import emit, job_progress, say
+from pfnas_client.cli.target_options import (
+    GivenOptions,
+    settings_for,
+    settings_like,
+    with_settings,
+)
+from pfnas_client.cli.terminal import one_line
+
+if TYPE_CHECKING:
+    from latency_tables import LatencyTable
+    from pfnas_client.client import BuildOptions
+    from pfnas_client.results import Plan
+
+_PLANNED_ROWS_SHOWN = 8
 
 
-@o.with_settings
+@with_settings
 def build(
-    space: Annotated[
+    space_name: Annotated[
         str,
-        typer.Argument(help="A name from `latlab spaces`, your own file, or `ops` for any model."),
+        typer.Argument(
+            metavar="SPACE",
+            help="A name from `latlab spaces`, your own file, or `ops` for any model.",
+        ),
     ],
-    settings: dict[str, Any],
+    settings: GivenOptions,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Where to write it.")
     ] = None,
-    resolutions: o.Resolutions = None,
+    resolutions: options.Resolutions = None,
     seconds: Annotated[
         float | None,
         typer.Option(help="Time to measure: by default 52, more on a slow device, 300 for ops."),
@@ -32,59 +50,111 @@ def build(
         list[Path] | None,
         typer.Option(metavar="MODEL", help="For ops: add what this model needs to the table."),
     ] = None,
-    shape: o.Shape = None,
+    shape: options.Shape = None,
     fresh: Annotated[
         bool, typer.Option("--fresh", help="Borrow nothing from earlier measurements.")
     ] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show the rows and the time, and measure nothing.")
     ] = False,
-    report: o.Report = None,
-    as_json: o.AsJson = False,
-    server: o.Server = None,
-    device: o.Device = None,
+    report: options.Report = None,
+    force: options.Force = False,
+    as_json: options.AsJson = False,
+    server: options.Server = None,
+    device: options.Device = None,
 ) -> None:
     """Measure a device and write its validated table."""
+    from latency_tables import KernelTable, Table, load_table
     from latency_tables.models.graph import read_shapes
+    from latency_tables.tables.file import table_file_kind
 
-    order: dict[str, Any] = {"resolutions": o.read_resolutions(resolutions), "seconds": seconds}
-    order |= {"cover": cover or [], "shapes": read_shapes(shape or []), "fresh": fresh}
-    if (cover and space.lower() != OPS) or (shape and not cover):
-        raise InputError("--cover is for `latlab build ops`, and --shape for its models")
-    family: Any = OPS if space.lower() == OPS else open_space(space, server)
-    if output:
-        out.check_outputs(output, report, Path(space), *cover or [])
-    elif not dry_run:
+    of_kernels = space_name.lower() == KERNEL_TABLE_NAME
+    models = cover or []
+    _refuse_unused_options(of_kernels, models, shape, resolutions)
+    if output is None and (report or not dry_run):
         raise InputError("give -o, the file to write the table to")
-    if cover and output and output.is_file() and not fresh:
-        from latency_tables import load_table
+    sizes = options.read_resolutions(resolutions)
+    more: BuildOptions = {"cover": models, "shapes": read_shapes(shape or []), "fresh": fresh}
+    space = KERNEL_TABLE_NAME if of_kernels else open_space(space_name, server)
 
-        order["extends"] = base = load_table(output)
-        settings = settings_like(base.target, settings, bool(server))
-    elif cover:
-        settings = settings_for(cover, settings, bool(server), timing_them=False)
+    kind = table_file_kind(KernelTable if of_kernels else Table, "build")
+    destination = Destination(output, kind, force, report) if output else None
+    if destination:
+        inputs = [file for model in models for file in model_files(model)]
+        destination.check([*inputs, *space_files(space_name), *program_files(settings)])
+
+    if models and output and output.is_file() and kind.recognises(output) and not fresh:
+        more["extends"] = base = load_table(output)
+        settings = settings_like(base.target, settings, remote=bool(server))
+    elif models:
+        settings = settings_for(models, settings, remote=bool(server), timing_them=False)
+
+    with open_device(server, device, settings) as (client, where):
+        if dry_run or destination is None:
+            plan = client.plan(space, resolutions=sizes, seconds=seconds, **where, **more)
+            emit(plan, as_json, "\n".join(map(one_line, _describe_plan(plan))))
+            return
+        try:
+            with job_progress("Measuring") as progress:
+                table = client.build(
+                    space, resolutions=sizes, seconds=seconds, progress=progress, **where, **more
+                )
+        except KeyboardInterrupt:
+            say("Stopped. The same command takes the build up again.")
+            raise
+    if seconds and "extends" in more:
+        say(f"--seconds had no effect, because --cover only added to the table in {output}.")
+    _write_built_table(table, destination, server)
+    destination.announce(table, as_json)
+
+
+def _refuse_unused_options(
+    of_kernels: bool, models: list[Path], shape: list[str] | None, resolutions: str | None
+) -> None:
+    """Raises an InputError for an option that this kind of build has no use for."""
+    if models and not of_kernels:
+        raise InputError("--cover is for `latlab build ops`")
+    if shape and not models:
+        raise InputError("--shape is for the models of `latlab build ops --cover`")
+    if resolutions and of_kernels:
+        raise InputError("--resolutions is for a space: a kernel table prices every resolution")
+
+
+def _write_built_table(table: "LatencyTable", destination: Destination, server: str | None) -> None:
+    """Writes the table. If that fails, the error says how to get it out of the database."""
     try:
-        with open_device(server, device, settings) as (client, on):
-            if dry_run:
-                return _show_plan(client.plan(family, **order, **on), as_json)
-            with out.job_progress("Measuring") as show:
-                table = client.build(family, progress=show, **order, **on)
-    except KeyboardInterrupt:
-        out.say("Stopped. The same command takes the build up again.")
-        raise
-    assert output
-    return out.deliver(table, output, report, as_json)
+        destination.write(table)
+    except InputError as error:
+        command = f"latlab export {table.id} --format json -o FILE"
+        if server:
+            command += f" --server {server}"
+        raise InputError(
+            f"{error}. The table is not lost: its id is {table.id}, and `{command}` writes it"
+        ) from None
 
 
-def _show_plan(plan: dict[str, Any], as_json: bool) -> None:
-    rows, new = plan["rows"], sum(row["new"] for row in plan["rows"])
-    lines = [f"{'new  ' if row['new'] else 'known'}  {row['row']}" for row in rows]
-    if plan["space"] != OPS:
-        work = f"{len(rows)} blocks of {plan['space']}, of which {new} are to be timed"
+def _describe_plan(plan: "Plan") -> list[str]:
+    """Returns the lines of a dry run: the work and its time, and then the first new rows."""
+    new_rows = [row["row"] for row in plan["rows"] if row["new"]]
+    if plan["space"] != KERNEL_TABLE_NAME:
+        count = len(plan["rows"])
+        work = f"{count} blocks of {plan['space']}, of which {len(new_rows)} are to be timed"
     elif plan["extends"]:
-        work = f"Table {plan['extends']} lacks {new} kinds of kernel"
+        work = f"Table {plan['extends']} lacks {len(new_rows)} kinds of kernel"
     else:
         work = "A new kernel table, from random nets"
-    out.emit(
-        plan, as_json, "\n".join([*lines, f"{work}: about {plan['seconds']:.0f} s of measuring."])
-    )
+
+    if plan["visit_s"] is None and plan["seconds"]:
+        lines = [f"{work}: at least {plan['seconds']:.0f} s of measuring."]
+        if plan["least_visits"]:
+            lines.append(
+                "This device has never been timed. A slow one takes longer, since the build "
+                f"makes {plan['least_visits']} visits or more; `latlab bench` shows its pace."
+            )
+    else:
+        lines = [f"{work}: about {plan['seconds']:.0f} s of measuring."]
+
+    lines += [f"  {row}" for row in new_rows[:_PLANNED_ROWS_SHOWN]]
+    if len(new_rows) > _PLANNED_ROWS_SHOWN:
+        lines.append(f"  and {len(new_rows) - _PLANNED_ROWS_SHOWN} more, which --json lists")
+    return lines

@@ -1,26 +1,41 @@
-"""Options that several commands share, and how their values are read."""
+"""The arguments and options that several commands share, and how their values are read."""
 
-import functools
-import inspect
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
 from latency_tables.errors import InputError, excerpt
+from latency_tables.protocol.connection import password_in
+from pfnas_client.home import default_database
 
 if TYPE_CHECKING:
     from latency_tables.spaces.choices import Encoded
     from latency_tables.spaces.space import Arch, Space
 
+# These say what a command works on.
 SpaceName = Annotated[
     str,
     typer.Argument(metavar="SPACE", help="A name from `latlab spaces`, or your own .yaml or .py."),
 ]
+TableName = Annotated[
+    str, typer.Argument(metavar="TABLE", help="A file, or an id from `latlab tables`.")
+]
+Archs = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[ARCH]...", help="Text, an OFA dict, or a winner's file."),
+]
+ArchFile = Annotated[
+    Path | None, typer.Option("--file", help="Archs: one a line, CSV, JSON or JSON Lines.")
+]
 ForSpace = Annotated[
     str | None, typer.Option("--space", help="With a kernel table: the space of the archs.")
+]
+Resolutions = Annotated[
+    str | None, typer.Option(metavar="LIST", help="As in 160,224 or 128:224:4.")
 ]
 Shape = Annotated[
     list[str] | None,
@@ -28,31 +43,27 @@ Shape = Annotated[
         metavar="[NAME=]1x3x224x224", help="A model's open dimensions. Repeat it by input."
     ),
 ]
-PerOp = Annotated[bool, typer.Option("--per-op", help="Also show where the time goes.")]
-TableName = Annotated[
-    str, typer.Argument(metavar="TABLE", help="A file, or an id from `latlab tables`.")
-]
-Archs = Annotated[
-    list[str] | None, typer.Argument(metavar="[ARCH]...", help="Text, or an OFA dict.")
-]
-ArchFile = Annotated[
-    Path | None, typer.Option("--file", help="Archs: one a line, CSV, JSON or JSON Lines.")
-]
-Output = Annotated[Path, typer.Option("--output", "-o", help="Where to write it.")]
-Force = Annotated[
-    bool, typer.Option("--force", help="Overwrite files that are not latlab's own earlier output.")
-]
+
+# These say what it prints and writes.
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
-Resolutions = Annotated[
-    str | None, typer.Option(metavar="LIST", help="As in 160,224 or 128:224:4.")
-]
+PerOp = Annotated[bool, typer.Option("--per-op", help="Also show where the time goes.")]
+Output = Annotated[Path, typer.Option("--output", "-o", help="Where to write it.")]
+Folder = Annotated[Path, typer.Option("--output", "-o", help="The folder for the results.")]
 Report = Annotated[
     Path | None, typer.Option(help="Also draw the table's error and costs (.png, .svg, .pdf).")
 ]
+Force = Annotated[
+    bool, typer.Option("--force", help="Overwrite files that are not latlab's own earlier output.")
+]
+
+# These say where it finds devices and tables.
 Server = Annotated[
     str | None, typer.Option(metavar="URL", envvar="LATLAB_SERVER", help="A latlab server.")
 ]
-Device = Annotated[str | None, typer.Option(metavar="NAME", help="One of the server's devices.")]
+Device = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="One of the server's devices, or `local` without a server."),
+]
 Database = Annotated[
     str | None,
     typer.Option(
@@ -60,7 +71,7 @@ Database = Annotated[
     ),
 ]
 
-Folder = Annotated[Path, typer.Option("--output", "-o", help="The folder for the results.")]
+# The searches and `train` share these.
 Seed = Annotated[
     int, typer.Option(min=0, max=2**32 - 1, help="The same seed gives the same result.")
 ]
@@ -74,108 +85,120 @@ TrainSteps = Annotated[
 ]
 TrainOn = Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")]
 
-_SETTINGS: dict[str, tuple[type, str]] = {
-    "runtime": (str, "onnxruntime (the default), tflite, torch or command."),
-    "threads": (int, "1 by default."),
-    "batch": (int, "1 by default. A latency is for the whole batch."),
-    "precision": (str, "fp32 (the default), fp16 or int8."),
-    "cores": (str, "Pin to these cores, as in 2,3 or 4-7."),
-    "provider": (str, "onnxruntime's provider; for torch, cpu, cuda or cuda:N."),
-    "cuda_graph": (bool, "torch on CUDA: replay a captured graph."),
-    "tf32": (bool, "torch on CUDA: allow TF32 arithmetic."),
-    "delegate": (str, "TFLite: xnnpack (the default) or none; on a phone also gpu or nnapi."),
-    "adb": (str, "TFLite: the serial of the Android phone to measure on."),
-    "benchmark_model": (str, "With --adb: TFLite's benchmark program, built for the phone."),
-    "max_temperature": (float, "With --adb: wait while the battery is hotter (38 °C)."),
-    "command": (str, "For --runtime command: a program that times {model}."),
-    "model_format": (str, "For --runtime command: onnx (the default) or tflite."),
-    "pattern": (str, "For --runtime command: a regular expression for each time."),
-    "timeout": (float, "Seconds that one visit may take (120)."),
-}
+_INTEGER_RANGE = re.compile(
+    r"\s*(?P<first>\d{1,4})(?:[:-](?P<last>\d{1,4})(?::(?P<step>[1-9]\d{0,3}))?)?\s*"
+)
+_FILE_NAME = re.compile(r"[^@:,{]+\.[a-z]\w{1,7}")
+
+
+class GivenArchs(NamedTuple):
+    """The archs that a command was given, in order."""
+
+    nets: "Encoded"
+    places: list[str]
+    """Where each came from, as a message names it."""
+
+    @property
+    def resolutions(self) -> set[int]:
+        """The resolutions that occur among the archs."""
+        return set(self.nets[:, -1].tolist())
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command an agent's options. It gets those the user set as `settings`."""
+    from pfnas_client.cli import target_options
 
-    @functools.wraps(command)
-    def wrapped(**arguments: Any) -> None:
-        given = {name: arguments.pop(name) for name in _SETTINGS}
-        given["cores"] = given["cores"] and read_integers(given["cores"], "--cores")
-        command(settings={name: v for name, v in given.items() if v is not None}, **arguments)
-
-    own = [p for p in inspect.signature(command).parameters.values() if p.name != "settings"]
-    added = [
-        inspect.Parameter(
-            name,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=None,
-            annotation=Annotated[
-                kind | None, typer.Option(f"--{name.replace('_', '-')}", help=text)
-            ],
-        )
-        for name, (kind, text) in _SETTINGS.items()
-    ]
-    wrapped.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
-    wrapped.__annotations__ = {p.name: p.annotation for p in own + added}
-    return wrapped
+    return target_options.with_settings(command)
 
 
 def read_integers(text: str, option: str) -> list[int]:
+    """Reads an option's list of numbers and inclusive ranges, such as `2,4-7` or `128:224:4`."""
     values: list[int] = []
     for part in text.split(","):
-        found = re.fullmatch(r"\s*(\d{1,4})(?:[:-](\d{1,4})(?::([1-9]\d{0,3}))?)?\s*", part)
-        if not found or int(found[1]) > int(found[2] or found[1]):
+        found = _INTEGER_RANGE.fullmatch(part)
+        if found:
+            first, last = int(found["first"]), int(found["last"] or found["first"])
+        if not found or first > last:
             raise InputError(f"{option} {excerpt(text)}: write numbers as A,B or FROM:TO:STEP")
-        values += range(int(found[1]), int(found[2] or found[1]) + 1, int(found[3] or 1))
+        values += range(first, last + 1, int(found["step"] or 1))
     return values
 
 
 def read_resolutions(text: str | None) -> list[int] | None:
+    """Reads --resolutions, and returns None if it was not given."""
     return None if text is None else read_integers(text, "--resolutions")
 
 
-def read_arch(space: "Space", given: str) -> "Arch":
-    """One arch, or a search's file of one."""
-    from latency_tables.exchange.records import read_records
-
-    if given.lower().endswith(".json"):
-        return space.decode(read_records(Path(given), space).nets)[0]
-    return space.parse(given)
-
-
-def read_models(given: list[str], file: Path | None, shapes: list[str] | None) -> list[Path]:
-    """The arguments as model files, or none if they are a space and its archs."""
-    from latency_tables.models.loading import is_model_path
-    from latency_tables.spaces.loading import is_space_file
-
-    models = [text for text in given if is_model_path(text)]
-    if models and (file or len(models) < len(given)):
-        raise InputError("give either model files or archs, not both")
-    for text in given if not models else ():
-        if re.fullmatch(r"[^@:,{]+\.[a-z]\w{1,7}", text) and not (
-            is_space_file(text) or Path(text).exists()
-        ):
-            raise InputError(f"there is no file {text}")
-    if shapes and not models:
-        raise InputError("--shape is for an .onnx or .tflite file")
-    return list(map(Path, models))
+def read_database(location: str | None) -> str:
+    """Returns the location in --db, or that of the default database if it was not given."""
+    if location is None:
+        return default_database()
+    # The rest of such a password would be taken for the host's name, and shown in errors.
+    if location.startswith("postgres") and "@" in (password_in(location) or ""):
+        raise InputError("--db has more than one @; write an @ in the password as %40")
+    return location
 
 
-def read_archs(
-    space: "Space", archs: list[str] | None, file: Path | None
-) -> tuple["Encoded", list[str]]:
-    """Those on the command line, then those in the file, with where each came from."""
+def read_arch(space: "Space", argument: str) -> "Arch":
+    """Reads an argument that stands for exactly one arch."""
+    archs = space.decode(read_archs(space, [argument], None).nets)
+    if len(archs) > 1:
+        raise InputError(f"{argument} holds {len(archs)} archs; give one, or a winner's file")
+    return archs[0]
+
+
+def read_archs(space: "Space", arguments: list[str] | None, file: Path | None) -> GivenArchs:
+    """Reads the archs on the command line, and then those of --file.
+
+    An argument is an arch in any spelling, or else a JSON file such as a search's winner.
+    """
     import numpy as np
 
+    parts = [
+        _read_argument(space, argument, f"arch {number}")
+        for number, argument in enumerate(arguments or [], 1)
+    ]
+    if file:
+        parts.append(_read_file(space, file))
+    if not parts:
+        raise InputError("give an arch or --file; `latlab sample SPACE` prints some")
+    places = [place for part in parts for place in part.places]
+    return GivenArchs(np.vstack([part.nets for part in parts]), places)
+
+
+def read_models(arguments: list[str], file: Path | None, shapes: list[str] | None) -> list[Path]:
+    """Returns the arguments as model files, or an empty list if they are not models."""
+    from latency_tables.models.loading import is_model_path
+
+    models = [Path(argument) for argument in arguments if is_model_path(argument)]
+    if models and (file or len(models) < len(arguments)):
+        raise InputError("give either model files or archs, not both")
+    if shapes and not models:
+        raise InputError("--shape is for an .onnx or .tflite file")
+    return models
+
+
+def looks_like_file(argument: str) -> bool:
+    """Says whether an argument that is no arch and no space was probably meant as a file."""
+    return bool(_FILE_NAME.fullmatch(argument))
+
+
+def _read_argument(space: "Space", argument: str, place: str) -> GivenArchs:
+    if argument.lower().endswith(".json"):
+        return _read_file(space, Path(argument))
+    try:
+        return GivenArchs(space.encode([argument], [place]), [place])
+    except InputError:
+        if os.path.isfile(argument):  # noqa: PTH113 - a Path would raise for a long arch.
+            raise InputError(
+                f"{argument} is a file: pass archs with --file; a model is .onnx or .tflite"
+            ) from None
+        if looks_like_file(argument):
+            raise InputError(f"{argument} is no arch, and there is no file {argument}") from None
+        raise
+
+
+def _read_file(space: "Space", path: Path) -> GivenArchs:
     from latency_tables.exchange.records import read_records
 
-    if not archs and not file:
-        raise InputError("give an arch or --file; `latlab sample SPACE` prints some")
-    for name in (arch for arch in archs or [] if len(arch) < 200 and Path(arch).is_file()):
-        raise InputError(f"{name} is a file: pass archs with --file; a model is .onnx or .tflite")
-    places = [f"arch {at}" for at, _ in enumerate(archs or [], 1)]
-    nets = space.encode(archs or [], places)
-    if file is None:
-        return nets, places
-    records = read_records(file, space)
-    return np.vstack([nets, records.nets]), [*places, *records.places]
+    records = read_records(path, space)
+    return GivenArchs(records.nets, list(records.places))

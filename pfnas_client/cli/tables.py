@@ -1,135 +1,217 @@
-"""Commands that read, fit and convert tables. None needs a device."""
+"""The commands that read, fit and convert tables. None of them needs a device."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
-from latency_tables.errors import InputError
-from pfnas_client.cli import options as o
-from pfnas_client.cli import output as out
-from pfnas_client.cli.connecting import device_table, for_archs, open_space, open_table
+from latency_tables.base.outputs import make_folder, require_replaceable, write_file
+from latency_tables.errors import InputError, excerpt, listing
+from pfnas_client.cli import options
+from pfnas_client.cli.connecting import device_table, open_space, open_table
+from pfnas_client.cli.inputs import space_files
+from pfnas_client.cli.latencies import each_model, emit_latencies
+from pfnas_client.cli.new_table import Destination
+from pfnas_client.cli.output import emit
+from pfnas_client.cli.terminal import one_line
+
+if TYPE_CHECKING:
+    from latency_tables import LatencyTable, Prediction, Space
+    from pfnas_client.results import Latency
+
+_PICTURE_FORMAT = "picture"
 
 
 def predict(
-    table: o.TableName,
-    archs: Annotated[
+    table_name: options.TableName,
+    subjects: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[ARCH|MODEL]...", help="Archs or, for a kernel table, model files."
+            metavar="[ARCH|MODEL]...",
+            help="Archs, winners' files or, for a kernel table, model files.",
         ),
     ] = None,
-    file: o.ArchFile = None,
-    space: o.ForSpace = None,
-    shape: o.Shape = None,
-    per_op: o.PerOp = False,
-    as_json: o.AsJson = False,
-    server: o.Server = None,
+    file: options.ArchFile = None,
+    space_name: options.ForSpace = None,
+    shape: options.Shape = None,
+    per_op: options.PerOp = False,
+    as_json: options.AsJson = False,
+    server: options.Server = None,
     device: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="Use its table: TABLE is then a space, or ops."),
     ] = None,
 ) -> None:
     """Price archs or model files, with a 95% interval. Exits with 1 if a model has no price."""
+    models = options.read_models(subjects or [], file, shape)
+    if models and space_name:
+        raise InputError("--space is for archs: a model file needs none")
+    table = device_table(server, device, table_name) if device else open_table(table_name, server)
+    if models:
+        results = _price_models(table, models, shape or [])
+    else:
+        space = open_space(space_name, server) if space_name else table.on().space
+        results = _price_archs(table, space, options.read_archs(space, subjects, file), per_op)
+    emit_latencies(results, per_op, as_json)
+
+
+def _price_models(table: "LatencyTable", models: list[Path], shape: list[str]) -> list["Latency"]:
     from latency_tables.models.graph import read_shapes
 
-    loaded = device_table(server, device, table) if device else open_table(table, server)
-    if models := o.read_models(archs or [], file, shape):
-        shapes = read_shapes(shape or [])
-        results = out.each_model(models, lambda path: loaded.predict_model(path, shapes).result())
-    else:
-        family = open_space(space, server) if space else for_archs(loaded, None).space
-        nets, places = o.read_archs(family, archs, file)
-        priced = loaded.on(family.at(set(nets[:, -1].tolist())))
-        results = [prediction.result() for prediction in priced.predict_archs(nets, places=places)]
-        for result in results if per_op else ():
-            result["blocks"] = priced.breakdown(result["arch"])
-    out.emit_latencies(results, per_op, as_json)
+    shapes = read_shapes(shape)
+    return each_model(models, lambda model: _as_result(table.predict_model(model, shapes)))
+
+
+def _price_archs(
+    table: "LatencyTable", space: "Space", archs: options.GivenArchs, per_op: bool
+) -> list["Latency"]:
+    # A kernel table prices the blocks of just those resolutions that the archs have.
+    blocks = table.on(space.at(archs.resolutions))
+    results = list(map(_as_result, blocks.predict_archs(archs.nets, places=archs.places)))
+    if per_op:
+        for result in results:
+            result["blocks"] = blocks.breakdown(result["arch"])
+    return results
+
+
+def _as_result(prediction: "Prediction") -> "Latency":
+    return cast("Latency", prediction.result())
 
 
 def fit(
-    space: o.SpaceName,
+    space_name: options.SpaceName,
     file: Annotated[Path, typer.Argument(help="Archs and latencies: CSV, JSON or JSON Lines.")],
     column: Annotated[str, typer.Option(metavar="NAME", help="The column of latencies.")],
-    output: o.Output,
-    unit: Annotated[str, typer.Option(help="Of that column: s, ms, us or ns.")] = "ms",
-    resolutions: o.Resolutions = None,
-    report: o.Report = None,
-    as_json: o.AsJson = False,
+    output: options.Output,
+    unit: Annotated[
+        str | None,
+        typer.Option(help="Of that column: s, ms, us or ns. By default its header's, or else ms."),
+    ] = None,
+    resolutions: options.Resolutions = None,
+    report: options.Report = None,
+    force: options.Force = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Make a table from your own measurements of 10 or more nets.
 
     It covers the resolutions in the file, unless --resolutions says otherwise.
     """
+    from latency_tables import Table
     from latency_tables.exchange.records import read_records
     from latency_tables.fitting.from_measurements import fit_table
+    from latency_tables.tables.file import table_file_kind
 
-    out.check_outputs(output, report, file)
-    family = open_space(space)
-    records = read_records(file, family)
-    table = fit_table(
-        family,
-        records.nets,
-        records.milliseconds(column, unit),
-        o.read_resolutions(resolutions),
-        file=file.name,
-        column=column,
-    )
-    out.deliver(table, output, report, as_json)
+    sizes = options.read_resolutions(resolutions)
+    space = open_space(space_name)
+    destination = Destination(output, table_file_kind(Table, "fit"), force, report)
+    destination.check([file, *space_files(space_name)])
+
+    records = read_records(file, space)
+    measured_ms = records.milliseconds(column, unit)
+    table = fit_table(space, records.nets, measured_ms, sizes, file=file.name, column=column)
+    destination.write(table)
+    destination.announce(table, as_json)
 
 
-def import_(
-    space: o.SpaceName,
+def import_table(
+    space_name: options.SpaceName,
     path: Annotated[Path, typer.Argument(help="A YAML table, or a folder of them.")],
-    output: o.Output,
-    resolutions: o.Resolutions = None,
-    as_json: o.AsJson = False,
+    output: options.Output,
+    resolutions: options.Resolutions = None,
+    force: options.Force = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Read a table in the ofa, proxyless or nsganetv2 format."""
+    from latency_tables import Table
     from latency_tables.exchange.peers import import_path
+    from latency_tables.tables.file import table_file_kind
 
-    out.check_outputs(output, None, path)
-    out.deliver(
-        import_path(open_space(space), path, o.read_resolutions(resolutions)), output, None, as_json
-    )
+    space = open_space(space_name)
+    in_folder = [file for file in path.glob("*") if file.suffix.lower() in (".yaml", ".yml")]
+    destination = Destination(output, table_file_kind(Table, "import"), force)
+    destination.check([path, *in_folder, *space_files(space_name)])
+
+    table = import_path(space, path, options.read_resolutions(resolutions))
+    destination.write(table)
+    destination.announce(table, as_json)
 
 
 def export(
-    table: o.TableName,
-    format: Annotated[
-        str, typer.Option(help="json, csv, ofa (a folder), proxyless, nsganetv2 or picture.")
+    table_name: options.TableName,
+    format_name: Annotated[
+        str,
+        typer.Option(
+            "--format", help="json, csv, ofa (a folder), proxyless, nsganetv2 or picture."
+        ),
     ],
-    output: o.Output,
-    space: o.ForSpace = None,
-    resolutions: o.Resolutions = None,
-    as_json: o.AsJson = False,
-    server: o.Server = None,
+    output: options.Output,
+    space_name: options.ForSpace = None,
+    resolutions: options.Resolutions = None,
+    force: options.Force = False,
+    as_json: options.AsJson = False,
+    server: options.Server = None,
 ) -> None:
     """Write a table in another format."""
-    from latency_tables.base.disk import write_whole
-    from latency_tables.base.outputs import make_folder
-    from latency_tables.exchange.formats import export_files
+    from latency_tables.exchange.formats import FORMATS
 
-    loaded, written = open_table(table, server), [output]
-    if space:
-        loaded = loaded.on(open_space(space, server).at(o.read_resolutions(resolutions)))
-    elif resolutions:
+    known_formats = (*FORMATS, _PICTURE_FORMAT)
+    if format_name.lower() not in known_formats:
+        known = listing(known_formats)
+        raise InputError(f"unknown format {excerpt(format_name)}; there are {known}")
+    table = open_table(table_name, server)
+    if resolutions and (table.own_space or not space_name):
         raise InputError("--resolutions goes with a kernel table and --space")
-    if output.resolve() == Path(table).resolve():
-        raise InputError(f"-o {output} would overwrite the table itself")
-    if format.lower() == "picture":
-        from latency_tables.exchange.report import write_report
+    if space_name:
+        table = table.on(open_space(space_name, server).at(options.read_resolutions(resolutions)))
 
-        write_report(loaded, output)
+    inputs = [Path(table_name), *space_files(space_name)]
+    if format_name.lower() == _PICTURE_FORMAT:
+        written = _export_picture(table, output, force, inputs)
     else:
-        files = export_files(loaded, format)
-        if format.lower() == "ofa" or output.is_dir():
-            make_folder(output)
-            written = [output / name for name in files]
-            if stale := sorted(set(output.glob("*_lookup_table.yaml")) - set(written)):
-                raise InputError(
-                    f"{stale[0]} is of another table, and would mix in; choose another -o"
-                )
-        for path, content in zip(written, files.values(), strict=True):
-            write_whole(path, content)
-    out.emit({"files": list(map(str, written))}, as_json, "\n".join(f"Wrote {p}" for p in written))
+        written = _export_files(table, format_name.lower(), output, force, inputs)
+    lines = [one_line(f"Wrote {path}") for path in written]
+    emit({"files": list(map(str, written))}, as_json, "\n".join(lines))
+
+
+def _export_picture(
+    table: "LatencyTable", output: Path, force: bool, inputs: list[Path]
+) -> list[Path]:
+    """Draws the table, and returns the one path that was written."""
+    from latency_tables.exchange.pictures import PICTURE
+    from latency_tables.exchange.report import write_report
+
+    require_replaceable(output, PICTURE, force=force, inputs=inputs)
+    write_report(table, output, force=force)
+    return [output]
+
+
+def _export_files(
+    table: "LatencyTable", format_name: str, output: Path, force: bool, inputs: list[Path]
+) -> list[Path]:
+    """Writes an export to a file or into a folder, and returns the paths that were written.
+
+    Every file is checked before any is written, so that a refusal leaves a folder as it was.
+    """
+    from latency_tables.exchange.formats import export_file_kind, export_files
+
+    files = export_files(table, format_name)
+    if format_name == "ofa" or output.is_dir():
+        make_folder(output)
+        content_by_path = {output / name: content for name, content in files.items()}
+    else:
+        (content,) = files.values()
+        content_by_path = {output: content}
+
+    if format_name == "ofa":
+        # Once-for-All reads every such file in the folder as a part of one table.
+        others = sorted(set(output.glob("*_lookup_table.yaml")) - content_by_path.keys())
+        if others:
+            raise InputError(
+                f"{others[0]} is of another table, and would mix in; choose another -o"
+            )
+    kind = export_file_kind(table, format_name)
+    for path in content_by_path:
+        require_replaceable(path, kind, force=force, inputs=inputs)
+    for path, content in content_by_path.items():
+        write_file(path, content, kind, force=force)
+    return list(content_by_path)

@@ -19,8 +19,8 @@ LATLAB = [sys.executable, "-m", "pfnas_client"]
 def latlab(*arguments, status=0, **how):
     """Runs a command, asserts its status, and returns its `stdout` and `stderr`.
 
-    It runs in this process, which spares the imports. Any option of `subprocess.run`, such as
-    `env` or `cwd`, gives it a process of its own.
+    `status` may be a tuple of those that are allowed. The command runs in this process, which
+    spares the imports. Any option of `subprocess.run`, such as `env`, gives it one of its own.
     """
     if how:
         return latlab_process(*arguments, status=status, **how)
@@ -30,7 +30,6 @@ def latlab(*arguments, status=0, **how):
         _forgetting_users_modules(),
         redirect_stdout(stdout),
         redirect_stderr(stderr),
-        mock.patch("sys.__stdout__", stdout),
     ):
         returned = cli.run(words)
     done = subprocess.CompletedProcess(words, returned, stdout.getvalue(), stderr.getvalue())
@@ -74,7 +73,7 @@ def until(condition, timeout_s=120):
 
 
 def _checked(done, status):
-    assert done.returncode == status, done.stderr
+    assert done.returncode in (status if isinstance(status, tuple) else [status]), done.stderr
     assert "Traceback" not in done.stderr
     return done
 
