@@ -1,4 +1,4 @@
-"""The FastAPI application, and the one place where errors become statuses."""
+"""Puts the routes, the web page and the guard together as one FastAPI application."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -6,18 +6,15 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import sqlalchemy as sa
-from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
-from fastapi.responses import FileResponse, JSONResponse
+from fastapi import FastAPI, Response
+from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.concurrency import run_in_threadpool
 
-from latency_tables.errors import STATUSES, LatlabError
 from profiler_server.guard import Guard
 from profiler_server.lab import Lab
-from profiler_server.routes import agents, jobs, models, status, tables
-from profiler_server.storage.database import Database
+from profiler_server.routes import agents, errors, jobs, models, status, tables, targets
+from profiler_server.routes.bodies import BodyMemory
 
 _WEB = Path(__file__).with_name("web")
 _PAGE_POLICY = {
@@ -27,23 +24,26 @@ _PAGE_POLICY = {
 
 class _App(FastAPI):
     def openapi(self) -> dict[str, Any]:
+        """Returns the API's description, with the tokens that `Guard` asks for."""
         document = super().openapi()
         document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
         return document | {"security": [{"token": []}, {}]}
 
 
 def create_app(lab: Lab) -> FastAPI:
+    """Returns the application. It starts and stops the lab's background work along with itself."""
+
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         lab.start()
         yield
         await run_in_threadpool(lab.stop)
 
-    app = _App(
-        title="latlab", version=metadata.version("latlab"), lifespan=lifespan, redoc_url=None
-    )
-    app.state.lab = lab
-    for module in (tables, agents, jobs, models, status):  # tried in order: /latency is first
+    version = metadata.version("latlab")
+    app = _App(title="latlab", version=version, lifespan=lifespan, redoc_url=None)
+    app.state.lab, app.state.body_memory = lab, BodyMemory()
+    # Routes are tried in order, so those of lookups come first.
+    for module in (tables, agents, targets, jobs, models, status):
         app.router.routes += module.router.routes
     app.mount("/web", StaticFiles(directory=_WEB))
 
@@ -51,23 +51,7 @@ def create_app(lab: Lab) -> FastAPI:
     def page() -> Response:
         return FileResponse(_WEB / "index.html", headers=_PAGE_POLICY)
 
-    for kind in (LatlabError, RequestValidationError, sa.exc.OperationalError, sa.exc.TimeoutError):
-        app.add_exception_handler(kind, _problem)
+    for kind in errors.EXPECTED:
+        app.add_exception_handler(kind, errors.answer)
     app.add_middleware(Guard, lab=lab)
     return app
-
-
-async def _problem(_: Request, error: Exception) -> Response:
-    if isinstance(error, RequestValidationError):
-        # The input is left out: it can be huge.
-        first = error.errors()[0]
-        where = ".".join(str(part)[:60] for part in first["loc"][1:] or first["loc"])
-        status_code, detail = 422, f"{where}: {first['msg'].removeprefix('Value error, ')}"
-    elif isinstance(error, LatlabError) and not Database.is_outage(error):
-        status_code = next(
-            (code for code, kind in STATUSES.items() if isinstance(error, kind)), 422
-        )
-        detail = str(error)
-    else:
-        status_code, detail = 503, "the database is away; try again"
-    return JSONResponse({"detail": detail}, status_code)

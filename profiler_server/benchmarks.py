@@ -1,161 +1,118 @@
-"""Benchmark jobs: visits to submitted archs or to a model, and one result for each."""
+"""Turns a request to measure archs or a model into a job."""
 
 import random
-from collections import defaultdict
+import time
 from typing import Any, NamedTuple
 
-import numpy as np
 import sqlalchemy as sa
-from pydantic import BaseModel
-from scipy import special
 
 from latency_tables.base.identifiers import digest
-from latency_tables.building.visit_log import VisitRecord
 from latency_tables.building.work import ArchSubject, ModelSubject, Role, Subject, Work
 from latency_tables.errors import InputError, excerpt
-from latency_tables.protocol.messages import Upload
+from latency_tables.protocol.target import Target
 from latency_tables.spaces.space import Space
-from profiler_server import queue
-from profiler_server.storage.database import upsert
-from profiler_server.storage.schema import jobs, latencies
+from profiler_server import benchmark_results, devices, queue
+from profiler_server.benchmark_results import BenchmarkOrder, Entry
+from profiler_server.requests import BenchmarkRequest
+from profiler_server.spaces import SpaceVersion
+from profiler_server.stores import Stores
 
 MAX_VISITS_IN_A_JOB = 200_000
 MAX_PROFILED = 200
-MODEL = "(model)"  # stands where a job's space would
-_PROFILES = 3
-_FIGURES = ("latency_ms", "low_ms", "high_ms", "visits", "measured_at")
-_MEDIAN_SPREAD = 1.2533  # a median varies this much more than a mean
 
-Entry = dict[str, Any]
+_NO_SPACE = "(model)"  # Listings show this as the space of a job that measures a model.
+_PROFILES_OF_A_NET = 3
+_SHOWN_ARCH_CHARS = 300
 
 
-def read_entries(space: Space, archs: list[Any]) -> list[Entry]:
-    """A bad arch fails alone, unless nothing else is left."""
+class _Nets(NamedTuple):
+    """What a benchmark is to measure."""
+
+    entries: list[Entry]
+    subject: Subject
+    space: str
+    space_id: str | None = None
+
+
+def submit(stores: Stores, request: BenchmarkRequest, version: SpaceVersion | None) -> queue.Job:
+    """Queues a benchmark of archs in a version of a space, or of a model, and returns its job.
+
+    A request that is not `fresh` joins an equal one that is under way.
+    """
+    with stores.database.read() as db:
+        wanted = devices.TargetFilter.read(request.target)
+        target = devices.resolve(db, request.device, wanted, time.time())
+    if version:
+        space = stores.spaces.load(version)
+        devices.require_fit(space, target)
+        nets = _Nets(_read_entries(space, request.listed()), ArchSubject(), space.name, version.id)
+    else:
+        nets = _model_to_measure(stores, request, target)
+
+    key = None if request.fresh else _request_key(request, target, nets)
+    with stores.database.write() as db:
+        job_id = queue.open_with_key(db, key) if key else None
+        return queue.find(db, job_id or _queue_job(db, request, target, nets, key))
+
+
+def _read_entries(space: Space, archs: list[Any]) -> list[Entry]:
+    """Returns an entry for each arch. A bad arch fails alone, unless nothing else is left."""
     entries = []
     for given in archs:
         try:
             arch = space.parse(given)
-            entries.append({"arch": str(arch), "network": arch.id})
+            entries.append(Entry(arch=str(arch), network=arch.id))
         except InputError as error:
-            entries.append({"arch": excerpt(given, 300), "error": str(error)})
-    if all("error" in entry for entry in entries):
-        raise InputError(entries[0]["error"])
+            entries.append(Entry(arch=excerpt(given, _SHOWN_ARCH_CHARS), error=str(error)))
+    if all(entry.error for entry in entries):
+        raise InputError(entries[0].error)
     return entries
 
 
-class Asked(NamedTuple):
-    entries: list[Entry]  # each has a `network`, which tells equal ones, or an `error`
-    space: str = MODEL
-    space_id: str | None = None
-    subject: Subject = ArchSubject()
+def _model_to_measure(stores: Stores, request: BenchmarkRequest, target: Target) -> _Nets:
+    assert request.model, "a request has a space or a model"
+    model = stores.models.use(request.model)
+    shapes = model.settled_shapes(request.shapes, target)
+    entry = Entry(model=model.id, shapes=shapes, network=digest([model.id, shapes]))
+    return _Nets([entry], ModelSubject(upload=model.for_agent(request.shapes, target)), _NO_SPACE)
 
 
-class BenchmarkOrder(BaseModel):
-    entries: list[Entry]
-    labels: dict[str, str]
-    known: dict[str, Entry]
+def _request_key(request: BenchmarkRequest, target: Target, nets: _Nets) -> str:
+    """Returns a key that equal requests share."""
+    entries = [entry.model_dump(exclude_unset=True) for entry in nets.entries]
+    return digest([target.id, [entries, nets.space, nets.space_id], request.visits, request.per_op])
 
 
-def of_model(upload: Upload, shapes: dict[str, list[int]]) -> Asked:
-    entry = {"model": upload.id, "shapes": shapes, "network": digest([upload.id, shapes])}
-    return Asked([entry], subject=ModelSubject(upload=upload))
+def _queue_job(
+    db: sa.Connection, request: BenchmarkRequest, target: Target, nets: _Nets, key: str | None
+) -> str:
+    """Queues visits to the nets that have no stored result, and returns the job's id."""
+    labels = {each.network: each.arch or each.network for each in nets.entries if each.network}
+    known = {}
+    if not (request.fresh or request.per_op):
+        known = benchmark_results.cached(db, target.id, list(labels), request.visits)
+    unknown = [label for network, label in labels.items() if network not in known]
+    work = _plan_visits(unknown, nets.subject, request)
 
-
-def submit(
-    db: sa.Connection, target_id: str, asked: Asked, visits: int, fresh: bool, per_op: bool,
-    now: float,
-) -> str:  # fmt: skip
-    key = None if fresh else digest([target_id, asked[:3], visits, per_op])
-    if key and (running := queue.open_with_key(db, key)):
-        return running
-    labels: dict[str, str] = {
-        e["network"]: e.get("arch") or e["network"] for e in asked.entries if "network" in e
-    }
-    known = {} if fresh or per_op else _cached(db, target_id, list(labels), visits)
-    wanted = [label for network, label in labels.items() if network not in known]
-    if len(wanted) * visits > MAX_VISITS_IN_A_JOB:
-        raise InputError(f"archs times visits may be at most {MAX_VISITS_IN_A_JOB:,} in one job")
-    if per_op and len(wanted) > MAX_PROFILED:
-        raise InputError(f"per_op takes at most {MAX_PROFILED} archs in one job")
-    roles: list[Role] = ["bench"] * visits
-    roles += ["profile"] * (min(visits, _PROFILES) * per_op)
-    # Shuffled passes, so that a disturbance cannot hit every visit of one net.
-    work = [
-        Work(role, label, asked.subject)
-        for role in roles
-        for label in random.sample(wanted, len(wanted))
-    ]
-    order = BenchmarkOrder(entries=asked.entries, labels=labels, known=known)
-    job = queue.NewJob("benchmark", target_id, order, key, asked.space, asked.space_id)
-    job_id = queue.submit(db, job, work, now)
+    order = BenchmarkOrder(entries=nets.entries, labels=labels, known=known)
+    job = queue.NewJob("benchmark", target.id, order, key, nets.space, nets.space_id)
+    job_id = queue.submit(db, job, work, time.time())
     if not work:
-        queue.finish(db, job_id, "done", result=conclude(db, job_id))
+        queue.finish(db, job_id, "done", result=benchmark_results.conclude(db, job_id))
     return job_id
 
 
-def conclude(db: sa.Connection, job_id: str) -> list[Entry]:
-    job = queue.find(db, job_id, jobs.c.request)
-    visits, profiles, unprofiled = defaultdict(list), defaultdict(list), {}
-    for outcome in queue.visit_records(db, job_id, with_kernels=True):
-        if outcome.role == "bench":
-            visits[outcome.label].append(outcome)
-        elif outcome.error:
-            unprofiled[outcome.label] = {"error": f"its kernels were not timed: {outcome.error}"}
-        else:
-            profiles[outcome.label].append([each.model_dump() for each in outcome.kernels])
-    labels, known = job.request["labels"], job.request["known"]
-    new = {network: _figures(visits[label]) for network, label in labels.items() if label in visits}
-    common = {"target_id": job.target_id, "space": job.space}
-    if rows := [
-        common | {"network": network, "arch": labels[network]} | figures
-        for network, figures in sorted(new.items())
-        if "error" not in figures
-    ]:
-        upsert(db, latencies, rows)
-    blank = dict.fromkeys(_FIGURES[:3])
-    results = []
-    for entry in job.request["entries"]:
-        network = entry.pop("network", None)
-        found, label = new.get(network) or known.get(network) or {}, labels.get(network, "")
-        results.append(entry | blank | {"source": "measured", "cached": network in known} | found)
-        if profiles[label] and found.get("latency_ms"):
-            results[-1]["kernels"] = _breakdown(profiles[label], found["latency_ms"])
-        elif found.get("latency_ms"):
-            results[-1] |= unprofiled.get(label, {})
-    return results
-
-
-def _breakdown(profiles: list[list[Entry]], total_ms: float) -> list[Entry]:
-    """Each kernel's share of the undisturbed total, and what it took while it was watched."""
-    alike = [profile for profile in profiles if len(profile) == len(profiles[0])]
-    ms = np.median([[kernel["ms"] for kernel in profile] for profile in alike], axis=0)
-    shares = total_ms * ms / max(ms.sum(), 1e-12)
+def _plan_visits(labels: list[str], subject: Subject, request: BenchmarkRequest) -> list[Work]:
+    """Returns shuffled passes over the nets, so that no disturbance hits all visits of one net."""
+    if len(labels) * request.visits > MAX_VISITS_IN_A_JOB:
+        raise InputError(f"archs times visits may be at most {MAX_VISITS_IN_A_JOB:,} in one job")
+    if request.per_op and len(labels) > MAX_PROFILED:
+        raise InputError(f"per_op takes at most {MAX_PROFILED} archs in one job")
+    passes: list[Role] = ["bench"] * request.visits
+    if request.per_op:
+        passes += ["profile"] * min(request.visits, _PROFILES_OF_A_NET)
     return [
-        {key: kernel[key] for key in ("kernel", "nodes", "shape")}
-        | {"latency_ms": share, "profiled_ms": own}
-        for kernel, own, share in zip(profiles[0], ms.tolist(), shares.tolist(), strict=True)
+        Work(role, label, subject)
+        for role in passes
+        for label in random.sample(labels, len(labels))
     ]
-
-
-def _cached(
-    db: sa.Connection, target_id: str, networks: list[str], visits: int
-) -> dict[str, Entry]:
-    c = latencies.c
-    query = sa.select(c.network, *c[_FIGURES]).where(
-        c.target_id == target_id, c.network.in_(networks), c.visits >= visits
-    )
-    return {row[0]: dict(zip(_FIGURES, row[1:], strict=True)) for row in db.execute(query)}
-
-
-def _figures(visits: list[VisitRecord]) -> Entry:
-    for failed in (visit for visit in visits if visit.error is not None):
-        return {"error": failed.error}
-    quiet = [visit for visit in visits if not visit.crowded]
-    ms = np.array([visit.ms for visit in (quiet if len(quiet) > 1 else visits)], dtype=float)
-    latency, low, high = float(np.median(ms)), None, None
-    if len(ms) > 1:
-        spread = _MEDIAN_SPREAD * np.log(ms).std(ddof=1) / np.sqrt(len(ms))
-        factor = float(np.exp(min(special.stdtrit(len(ms) - 1, 0.975) * spread, 10)))
-        low, high = latency / factor, latency * factor
-    at = max(visit.at_s for visit in visits)
-    return dict(zip(_FIGURES, (latency, low, high, len(visits), at), strict=True))

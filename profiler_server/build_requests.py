@@ -12,54 +12,82 @@ from latency_tables.protocol.target import Target
 from latency_tables.spaces.layout import lay_out
 from latency_tables.tables.block_table import describe_block
 from latency_tables.tables.kernel_table import KernelTable
-from profiler_server import devices, queue, reuse, spaces, uploads
-from profiler_server.lab import Lab
-from profiler_server.routes.shapes import BuildRequest, Plan, PlannedRow
+from profiler_server import devices, history, queue, reuse
+from profiler_server.requests import BuildRequest
+from profiler_server.spaces import SpaceVersion
+from profiler_server.stored_tables import read_stored_tables
+from profiler_server.stores import Stores
+from profiler_server.table_choice import TableIndex
+from profiler_server.views import Plan, PlannedRow
 
 _COVER_SECONDS = 5.0  # The reference nets take about this long, and so does each model.
 
 
-class PreparedBuild(NamedTuple):
+class StartedBuild(NamedTuple):
+    """The job of a build, and whether an equal request had started it already."""
+
+    job_id: str
+    resumed: bool
+
+
+Outcome = StartedBuild | bytes
+"""A dry run gives the JSON of its `Plan`, which can have tens of thousands of rows."""
+
+
+class _PreparedBuild(NamedTuple):
     """A request that has been checked against its target."""
 
     job: queue.NewJob
     plan: Plan
 
 
-def prepare(lab: Lab, request: BuildRequest) -> PreparedBuild:
-    """Checks a request, and works out what its build would measure."""
-    with lab.database.read() as db:
-        target = devices.target_of(devices.resolve(db, request.device, request.target, time.time()))
-    if isinstance(request.space, str) and request.space.strip().lower() == KERNEL_TABLE_NAME:
-        return _prepare_kernels(lab, request, target)
-    return _prepare_blocks(lab, request, target)
+def request_block_table(stores: Stores, request: BuildRequest, version: SpaceVersion) -> Outcome:
+    """Starts or plans the build of a table for a version of a space."""
+    prepared = _prepare_blocks(stores, request, _target(stores, request), version)
+    return _carry_out(stores, request, prepared)
 
 
-def submit(lab: Lab, job: queue.NewJob) -> tuple[str, bool]:
-    """Starts a job, or joins an equal one. Returns its id, and whether it was under way."""
-    with lab.database.write() as db:
+def request_kernel_table(stores: Stores, request: BuildRequest) -> Outcome:
+    """Starts or plans the build of a kernel table. With models to cover, use the sandbox."""
+    return _carry_out(stores, request, _prepare_kernels(stores, request, _target(stores, request)))
+
+
+def _target(stores: Stores, request: BuildRequest) -> Target:
+    wanted = devices.TargetFilter.read(request.target)
+    with stores.database.read() as db:
+        return devices.resolve(db, request.device, wanted, time.time())
+
+
+def _carry_out(stores: Stores, request: BuildRequest, prepared: _PreparedBuild) -> Outcome:
+    """Shows the plan, joins an equal job that is under way, or else starts a new one."""
+    if request.dry_run:
+        return prepared.plan.as_json()
+    job = prepared.job
+    with stores.database.write() as db:
         running = queue.open_with_key(db, job.request_key) if job.request_key else None
         if running:
-            return running, True
-        return queue.submit(db, job, [], time.time()), False
+            return StartedBuild(running, resumed=True)
+        return StartedBuild(queue.submit(db, job, [], time.time()), resumed=False)
 
 
-def _prepare_blocks(lab: Lab, request: BuildRequest, target: Target) -> PreparedBuild:
+def _prepare_blocks(
+    stores: Stores, request: BuildRequest, target: Target, version: SpaceVersion
+) -> _PreparedBuild:
+    """Lays the space out, and finds which of its blocks earlier builds have timed."""
     from latency_tables.building.block_build import least_effort, require_variety
 
     if request.cover or request.extends:
         raise InputError(f"only a kernel table covers models: build {KERNEL_TABLE_NAME!r}")
-    described = lab.spaces.resolve(request.space)
-    space = described.at(request.resolutions)
+    space = stores.spaces.load(version).at(request.resolutions)
     require_variety(space)
     devices.require_fit(space, target)
     layout = lay_out(space)
-    with lab.database.read() as db:
+    with stores.database.read() as db:
         borrowed = []
         if not request.fresh:
-            borrowed = reuse.borrowed_visits(db, lab.shelf.load, target.id, layout)
-        lone_visit_s = queue.recent_visit_cost_s(db, target.id, "lone")
-        net_visit_s = queue.recent_visit_cost_s(db, target.id, "fit", "bench")
+            borrowed = reuse.borrowed_visits(db, stores.tables.load, target.id, layout)
+        lone_visit_s = history.recent_visit_cost_s(db, target.id, "lone")
+        net_visit_s = history.recent_visit_cost_s(db, target.id, "fit", "bench")
 
     known_keys = {visit.label for visit in borrowed if visit.role == "earlier"}
     rows = [
@@ -75,6 +103,7 @@ def _prepare_blocks(lab: Lab, request: BuildRequest, target: Target) -> Prepared
         seconds=effort.seconds_at(lone_visit_s or net_visit_s or 0, net_visit_s or 0),
         least_visits=effort.lone_visits + effort.net_visits,
         visit_s=net_visit_s,
+        extends=None,
     )
     order = BlockOrder(
         resolutions=list(space.resolutions),
@@ -83,29 +112,31 @@ def _prepare_blocks(lab: Lab, request: BuildRequest, target: Target) -> Prepared
         borrowed=borrowed,
     )
     key = _request_key(request, target, [space.key, space.resolutions])
-    job = queue.NewJob("table", target.id, order, key, space.name, spaces.id_of(described))
-    return PreparedBuild(job, plan)
+    job = queue.NewJob("table", target.id, order, key, space.name, version.id)
+    return _PreparedBuild(job, plan)
 
 
-def _prepare_kernels(lab: Lab, request: BuildRequest, target: Target) -> PreparedBuild:
+def _prepare_kernels(stores: Stores, request: BuildRequest, target: Target) -> _PreparedBuild:
+    """Reads the models to cover, and finds which of their kernels have no price yet."""
     from latency_tables.building.kernel_build import DEFAULT_SECONDS, LEAST_VISITS
 
     if request.resolutions:
         raise InputError("a kernel table has no resolutions: it prices any")
     _require_kernel_timing(target)
-    base = _table_to_extend(lab, request, target) if request.cover else None
+    base = _table_to_extend(stores, request, target) if request.cover else None
     cover, missing = [], []
     for wanted in request.cover:
-        upload, _ = uploads.for_agent(lab.uploads.find(wanted.model), wanted.shapes, target)
-        graph = lab.uploads.graph(wanted.model, wanted.shapes, target.batch)
+        model = stores.models.use(wanted.model)
+        upload = model.for_agent(wanted.shapes, target)
+        graph = stores.models.graph(model, wanted.shapes, target.batch)
         cover.append(ModelToCover(upload=upload, graph=graph.plain()))
         missing += base.missing(graph) if base else []
     hopeless = [name for name in missing if is_beyond_cover(name)]
     if hopeless:
         raise InputError(f"no table can price {hopeless[0]}; measure the model with `latlab bench`")
 
-    with lab.database.read() as db:
-        visit_s = queue.recent_visit_cost_s(db, target.id, "profile", "fit", "bench")
+    with stores.database.read() as db:
+        visit_s = history.recent_visit_cost_s(db, target.id, "profile", "fit", "bench")
     if base:
         least_visits, seconds = 0, _COVER_SECONDS * (1 + len(cover)) if missing else 0.0
     else:
@@ -126,7 +157,7 @@ def _prepare_kernels(lab: Lab, request: BuildRequest, target: Target) -> Prepare
         seconds=request.seconds, seed=secrets.randbits(48), base=base_id, cover=cover
     )
     key = _request_key(request, target, [base_id, [model.upload.model_dump() for model in cover]])
-    return PreparedBuild(queue.NewJob("table", target.id, order, key, KERNEL_TABLE_NAME), plan)
+    return _PreparedBuild(queue.NewJob("table", target.id, order, key, KERNEL_TABLE_NAME), plan)
 
 
 def _request_key(request: BuildRequest, target: Target, subject: object) -> str:
@@ -144,15 +175,19 @@ def _require_kernel_timing(target: Target) -> None:
         )
 
 
-def _table_to_extend(lab: Lab, request: BuildRequest, target: Target) -> KernelTable | None:
+def _table_to_extend(stores: Stores, request: BuildRequest, target: Target) -> KernelTable | None:
     """Returns the kernel table that the request names, or else the target's latest, if any."""
-    lab.refresh()
-    table_id = request.extends
-    if table_id is None and not request.fresh:
-        table_id = lab.catalogue.latest_kernel_table(target.id)
-    if table_id is None:
-        return None
-    table = lab.shelf.load(lab.catalogue.find(table_id)["id"])
+    with stores.database.read() as db:
+        index = TableIndex(read_stored_tables(db, {}), {})
+    if request.extends:
+        stored = index.find(request.extends)
+    else:
+        latest = None if request.fresh else index.latest_kernel_table(target.id)
+        if latest is None:
+            return None
+        stored = latest
+    table_id = stored.view.id
+    table = stores.tables.load(table_id)
     if not isinstance(table, KernelTable):
         raise InputError(f"table {table_id} is of {table.summary().space}, and no kernel table")
     differences = [

@@ -1,6 +1,5 @@
 """Moves builds on. Between two rounds of visits, some server plans the next or makes the table."""
 
-import logging
 import multiprocessing
 import os
 import secrets
@@ -14,19 +13,23 @@ from concurrent.futures import (
     ThreadPoolExecutor,
     wait,
 )
-from functools import lru_cache
 
 from pydantic import TypeAdapter
 
+from latency_tables.base.memory import memory_limit
 from latency_tables.building.orders import BuildOrder
 from latency_tables.building.visit_log import VisitLog
 from latency_tables.errors import LatlabError
-from profiler_server import catalogue, devices, queue
-from profiler_server.spaces import Spaces
-from profiler_server.storage.database import Database
+from latency_tables.protocol.logs import escaping_logger
+from profiler_server import devices, history, queue
+from profiler_server.storage.database import Database, StorageError
 from profiler_server.storage.schema import jobs
+from profiler_server.stored_tables import store_table
+from profiler_server.stores import Stores
 
-log = logging.getLogger("latlab.server")
+log = escaping_logger("latlab.server")
+
+MAX_PLANNER_BYTES = 4 * 2**30
 
 _PLANNER_LEASE_S = 6.0
 _ORDERS: TypeAdapter[BuildOrder] = TypeAdapter(BuildOrder)
@@ -39,8 +42,9 @@ def planning_pool(own_process: bool) -> Executor:
     return ThreadPoolExecutor(1)
 
 
-def plan_one(database: Database, pool: Executor) -> queue.Job | None:
+def plan_one(stores: Stores, pool: Executor) -> queue.Job | None:
     """Takes the next step of one build that is between rounds. Returns its job, if there is one."""
+    database = stores.database
     with database.read() as db:
         if db.scalar(queue.unplanned(time.time())) is None:
             return None
@@ -50,15 +54,15 @@ def plan_one(database: Database, pool: Executor) -> queue.Job | None:
     if job is None:
         return None
 
-    # A process has to open the database for itself, and a thread can share it.
-    shared = database.location if isinstance(pool, ProcessPoolExecutor) else database
-    step = pool.submit(_take_step, shared, job.id, token)
+    # A limit on memory holds for a whole process, so a thread cannot have one.
+    memory_bytes = MAX_PLANNER_BYTES if isinstance(pool, ProcessPoolExecutor) else None
+    step = pool.submit(_take_step_within, memory_bytes, stores, job.id, token)
     while wait([step], _PLANNER_LEASE_S / 3).not_done:
         with database.write() as db:
             queue.keep_planning(db, job.id, token, time.time() + _PLANNER_LEASE_S)
 
     failure = step.exception()
-    if isinstance(failure, BrokenExecutor) or Database.is_outage(failure):
+    if isinstance(failure, BrokenExecutor | StorageError):
         raise failure  # This is no fault of the job's, so its lease runs out and it is tried again.
     if failure:
         _fail(database, job.id, token, failure)
@@ -67,21 +71,33 @@ def plan_one(database: Database, pool: Executor) -> queue.Job | None:
     return job
 
 
-def _take_step(shared: Database | str, job_id: str, token: str) -> str | None:
+def _take_step_within(
+    memory_bytes: int | None, stores: Stores, job_id: str, token: str
+) -> str | None:
+    try:
+        with memory_limit(memory_bytes):
+            return _take_step(stores, job_id, token)
+    except MemoryError:
+        raise LatlabError(
+            "this build takes more memory than the server allows; build fewer resolutions at once"
+        ) from None
+
+
+def _take_step(stores: Stores, job_id: str, token: str) -> str | None:
     """Queues a build's next round, or stores its table and returns the table's id.
 
     It reads and writes the database itself, so that the server never holds a build's visits.
     """
     from threadpoolctl import threadpool_limits
 
-    database = _open(shared) if isinstance(shared, str) else shared
+    database = stores.database
     with database.read() as db:
-        job = queue.find(db, job_id, jobs.c.request)
-        order = _ORDERS.validate_python(job.request)
-        target = devices.target_of(devices.find(db, job.target_id))
-        visits = order.borrowed_visits() + queue.visit_records(db, job_id)
-    space = Spaces(database).of_job(job.space, job.space_id)
-    build = order.build(target, space, catalogue.Shelf(database).load)
+        job = queue.find(db, job_id)
+        order = _ORDERS.validate_python(queue.read_column(db, job_id, jobs.c.request))
+        target = devices.find(db, job.target_id).target
+        visits = order.borrowed_visits() + history.visit_records(db, job_id)
+    space = stores.spaces.of_job(job.space, job.space_id)
+    build = order.build(target, space, stores.tables.load)
 
     # More threads would spin on after the fit, beside the next measurement.
     with threadpool_limits(1):
@@ -92,13 +108,13 @@ def _take_step(shared: Database | str, job_id: str, token: str) -> str | None:
                     queue.start_round(db, job_id, planned.work, planned.expected_s, time.time())
             return None
         with database.read() as db:
-            visits = order.borrowed_visits() + queue.visit_records(db, job_id, with_kernels=True)
+            visits = order.borrowed_visits() + history.visit_records(db, job_id, with_kernels=True)
         table = build.table(VisitLog(visits))
 
     with database.write() as db:
         if not queue.keep_planning(db, job_id, token, 0.0):
             return None
-        catalogue.store(db, table, None, time.time())
+        store_table(db, table, None, time.time())
         remainder = order.continued_from(table.id)
         if remainder:
             queue.plan_again(db, job_id, remainder)
@@ -108,16 +124,12 @@ def _take_step(shared: Database | str, job_id: str, token: str) -> str | None:
 
 
 def _fail(database: Database, job_id: str, token: str, failure: BaseException) -> None:
+    """Ends a job with the error that its planning raised."""
     is_expected = isinstance(failure, LatlabError)
     log.warning("job %s failed: %s", job_id, failure, exc_info=None if is_expected else failure)
     with database.write() as db:
         if queue.keep_planning(db, job_id, token, 0.0):
             queue.finish(db, job_id, "failed", error=str(failure) if is_expected else repr(failure))
-
-
-@lru_cache(maxsize=1)
-def _open(location: str) -> Database:
-    return Database(location)
 
 
 def _become_planner() -> None:

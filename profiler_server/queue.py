@@ -1,42 +1,63 @@
-"""Every transition of a job and its items.
+"""Every transition of a job and of its items. An item is one visit that a job needs.
 
 A job is queued, running, planning (between two rounds of a build), done, failed or cancelled.
 An item is queued, leased or closed. Whoever changes an item first locks its job's row, so
-PostgreSQL cannot deadlock; SQLite has one writer at a time anyway.
+PostgreSQL cannot deadlock. SQLite has one writer at a time anyway.
+
+The jobs of a target take turns. A job's `turn` is the time at which it was last served, or null
+while none of its items is queued, and the job with the earliest turn is served next.
 """
 
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import sqlalchemy as sa
 from pydantic import BaseModel, TypeAdapter
 
-from latency_tables.building.visit_log import VisitRecord
 from latency_tables.building.work import Role, Subject, Work
 from latency_tables.errors import BusyError, NotFoundError, excerpt
-from latency_tables.protocol.messages import KernelTime, Outcome
+from latency_tables.protocol.messages import Outcome
 from profiler_server.storage.schema import items, jobs, measurements
 
 OPEN = ("queued", "running", "planning")
 MAX_ATTEMPTS = 5
-MAX_OPEN_ITEMS = 500_000  # for one target
+"""An item fails once this many agents have vanished with it."""
+MAX_REPEATS = 2
+"""A benchmark's visit is made again at most this many times while it comes out crowded."""
+MAX_OPEN_ITEMS = 500_000
+"""The most items in the queue of one target."""
 
-Job = sa.Row[Any]
-# Gives a benchmark's result once its last item has closed.
+Kind = Literal["benchmark", "table"]
+Status = Literal["queued", "running", "planning", "done", "failed", "cancelled"]
 Conclude = Callable[[sa.Connection, str], Any]
-
-_BRIEF = [column for column in jobs.c if column.name not in ("request", "result")]
-
+"""Returns the result of the benchmark with this id, once its last item has closed."""
 
 _SUBJECTS: TypeAdapter[Subject] = TypeAdapter(Subject)
-_KERNELS = TypeAdapter(list[KernelTime])
+_ROWS_AT_ONCE = 5_000
+_NO_PLANNER = {"planner_token": None, "planner_expires_at": None}
+
+
+class Job(NamedTuple):
+    """A job, without its request and its result, which can be megabytes long."""
+
+    id: str
+    kind: Kind
+    status: Status
+    target_id: str
+    space: str
+    space_id: str | None
+    total_items: int
+    open_items: int
+    spent_s: float
+    budget_s: float | None
+    error: str | None
 
 
 class NewJob(NamedTuple):
     """A job that is about to be submitted."""
 
-    kind: Literal["benchmark", "table"]
+    kind: Kind
     target_id: str
     request: BaseModel
     """All that it takes to plan the job and to conclude it."""
@@ -54,34 +75,60 @@ class Leased(NamedTuple):
     work: dict[int, Work]
 
 
-def find(db: sa.Connection, job_id: str, *more: sa.Column[Any], lock: bool = False) -> Job:
-    query = sa.select(*_BRIEF, *more).where(jobs.c.id == job_id)
-    job = db.execute(query.with_for_update() if lock else query).first()
-    if job is None:
+class Backlog(NamedTuple):
+    """How much of a target's work is open."""
+
+    jobs: int
+    items: int
+
+
+class _ClosedItem(NamedTuple):
+    id: int
+    role: Role
+    label: str
+
+
+_SELECT_JOBS = sa.select(*jobs.c[Job._fields])
+
+
+def find(db: sa.Connection, job_id: str, lock: bool = False) -> Job:
+    """Returns the job with an id, or raises a NotFoundError."""
+    query = _SELECT_JOBS.where(jobs.c.id == job_id)
+    row = db.execute(query.with_for_update() if lock else query).first()
+    if row is None:
         raise NotFoundError(f"unknown job {excerpt(job_id)}; GET /jobs lists the latest")
-    return job
+    return Job(*row)
+
+
+def read_column(db: sa.Connection, job_id: str, column: sa.ColumnElement[Any]) -> Any:
+    """Returns something of a job that `Job` leaves out, such as its request or its result."""
+    return db.scalar(sa.select(column).where(jobs.c.id == job_id))
 
 
 def latest(db: sa.Connection, count: int) -> list[Job]:
-    return list(db.execute(sa.select(*_BRIEF).order_by(jobs.c.created_at.desc()).limit(count)))
+    """Returns the jobs that were submitted last, newest first."""
+    rows = db.execute(_SELECT_JOBS.order_by(jobs.c.created_at.desc()).limit(count))
+    return [Job(*row) for row in rows]
 
 
 def open_with_key(db: sa.Connection, request_key: str) -> str | None:
+    """Returns the id of the open job that has a request key, if there is one."""
     found: str | None = db.scalar(sa.select(jobs.c.id).where(jobs.c.request_key == request_key))
     return found
 
 
-def backlog(db: sa.Connection, target_id: str | None = None) -> dict[str, tuple[int, int]]:
-    """Open jobs and their open items, by target."""
-    counts = sa.func.count(), sa.func.sum(jobs.c.open_items)
-    query = sa.select(jobs.c.target_id, *counts).where(jobs.c.status.in_(OPEN))
-    query = query.where(jobs.c.target_id == target_id) if target_id else query
-    return {row[0]: (row[1], row[2]) for row in db.execute(query.group_by(jobs.c.target_id))}
+def backlogs(db: sa.Connection) -> dict[str, Backlog]:
+    """Returns the backlog of each target that has open jobs."""
+    query = sa.select(jobs.c.target_id, sa.func.count(), sa.func.sum(jobs.c.open_items))
+    rows = db.execute(query.where(jobs.c.status.in_(OPEN)).group_by(jobs.c.target_id))
+    return {target_id: Backlog(job_count, item_count) for target_id, job_count, item_count in rows}
 
 
 def submit(db: sa.Connection, job: NewJob, work: list[Work], now: float) -> str:
     """Queues a job and returns its id. A job with no work starts in planning."""
-    if backlog(db, job.target_id).get(job.target_id, (0, 0))[1] + len(work) > MAX_OPEN_ITEMS:
+    is_waiting = jobs.c.status.in_(OPEN), jobs.c.target_id == job.target_id
+    waiting = db.scalar(sa.select(sa.func.sum(jobs.c.open_items)).where(*is_waiting)) or 0
+    if waiting + len(work) > MAX_OPEN_ITEMS:
         raise BusyError(f"this would put over {MAX_OPEN_ITEMS:,} visits in the device's queue")
     job_id = secrets.token_hex(8)
     counts = {"total_items": len(work), "open_items": len(work), "spent_s": 0.0}
@@ -92,15 +139,21 @@ def submit(db: sa.Connection, job: NewJob, work: list[Work], now: float) -> str:
     return job_id
 
 
-def has_work(db: sa.Connection, target_id: str, job_id: str | None) -> bool:
-    return db.execute(_next_job(target_id, job_id)).first() is not None
+def next_job(db: sa.Connection, target_id: str, only: str | None, lock: bool = False) -> Job | None:
+    """Returns the target's job whose turn it is. With `only`, just that job is considered."""
+    query = _SELECT_JOBS.where(jobs.c.target_id == target_id, jobs.c.turn.is_not(None))
+    if only:
+        query = query.where(jobs.c.id == only)
+    query = query.order_by(jobs.c.turn).limit(1)
+    row = db.execute(query.with_for_update() if lock else query).first()
+    return Job(*row) if row else None
 
 
 def lease(
-    db: sa.Connection, target_id: str, job_id: str | None, count: int, now: float, lease_s: float
+    db: sa.Connection, target_id: str, only: str | None, count: int, now: float, lease_s: float
 ) -> Leased | None:
-    """Items of the job that has waited longest for a turn."""
-    job = db.execute(_next_job(target_id, job_id).with_for_update()).first()
+    """Leases up to `count` items of the job that `next_job` gives."""
+    job = next_job(db, target_id, only, lock=True)
     if job is None:
         return None
     token = secrets.token_hex(16)
@@ -121,13 +174,14 @@ def lease(
     return Leased(token, job, work) if work else None
 
 
-def holder(db: sa.Connection, token: str) -> Job | None:
-    """The job that a lease belongs to, locked."""
+def job_of_lease(db: sa.Connection, token: str, lock: bool = True) -> Job | None:
+    """Returns the job that a lease belongs to, or None if the lease has ended."""
     job_id = db.scalar(sa.select(items.c.job_id).where(items.c.token == token).limit(1))
-    return find(db, job_id, lock=True) if job_id else None
+    return find(db, job_id, lock) if job_id else None
 
 
 def extend(db: sa.Connection, token: str, until: float) -> bool:
+    """Makes a lease last longer. Returns False if it has expired already."""
     held = sa.update(items).where(items.c.token == token, items.c.state == "leased")
     return db.execute(held.values(expires_at=until)).rowcount > 0
 
@@ -135,42 +189,56 @@ def extend(db: sa.Connection, token: str, until: float) -> bool:
 def report(
     db: sa.Connection, job: Job, token: str, outcomes: list[Outcome], now: float, conclude: Conclude
 ) -> None:
-    """Ends a lease. One that expired still counts, for the items nobody has leased since."""
+    """Ends a lease. One that expired still counts, for the items that nobody has leased since."""
     by_item = {outcome.item: outcome for outcome in outcomes}
-    mine = items.c.token == token
-    closed = _close(db, mine, items.c.id.in_(by_item))
-    unspent = items.c.attempts - sa.case((items.c.state == "leased", 1), else_=0)
-    back = {"state": "queued", "token": None, "expires_at": None, "attempts": unspent}
-    db.execute(sa.update(items).where(mine).values(back))
-    _record(db, [by_item[item.id] for item in closed], now)
+    closed = _close(db, items.c.token == token, items.c.id.in_(by_item))
+    _hand_back(db, token)
+    accepted = [by_item[item.id] for item in closed]
+    _record(db, accepted, now)
 
+    added = 0
+    if job.kind == "benchmark":
+        crowded = [each.item for each in accepted if each.visit and each.visit.crowded]
+        added = _repeat(db, crowded)
     # A net that crashed or hung would do so on each of its other visits.
     failed = {item.label for item in closed if by_item[item.id].error and item.role == "bench"}
     if failed:
         closed += _close(db, items.c.id.in_(_queued(job.id)), items.c.label.in_(failed))
-    cost_s = sum(by_item[item.id].cost_s for item in closed if item.id in by_item)
-    _advance(db, job, len(closed), cost_s, now, conclude)
+    progressed = job._replace(
+        total_items=job.total_items + added,
+        open_items=job.open_items + added - len(closed),
+        spent_s=job.spent_s + sum(outcome.cost_s for outcome in accepted),
+    )
+    _advance(db, progressed, now, conclude)
 
 
 def overdue(db: sa.Connection, now: float) -> list[str]:
+    """Returns the ids of the jobs that have a lease whose time is up."""
     return list(set(db.scalars(sa.select(items.c.job_id).where(items.c.expires_at < now))))
 
 
 def expire(db: sa.Connection, job_id: str, now: float, conclude: Conclude) -> Job:
+    """Queues a job's overdue items again, or fails them after MAX_ATTEMPTS. Returns the job."""
     job = find(db, job_id, lock=True)
-    late = items.c.job_id == job_id, items.c.state == "leased", items.c.expires_at < now
-    given_up = _close(db, *late, items.c.attempts >= MAX_ATTEMPTS)
+    is_late = items.c.job_id == job_id, items.c.state == "leased", items.c.expires_at < now
+    given_up = _close(db, *is_late, items.c.attempts >= MAX_ATTEMPTS)
     error = f"its agent vanished while measuring it, {MAX_ATTEMPTS} times"
     _record(db, [Outcome(item=item.id, error=error) for item in given_up], now)
-    if (
-        db.execute(sa.update(items).where(*late).values(state="queued", expires_at=None)).rowcount
-        or given_up
-    ):
-        _advance(db, job, len(given_up), 0.0, now, conclude)
+    # The items keep their token, so that a late report still counts.
+    requeued = db.execute(sa.update(items).where(*is_late).values(state="queued", expires_at=None))
+    if requeued.rowcount or given_up:
+        _advance(db, job._replace(open_items=job.open_items - len(given_up)), now, conclude)
     return job
 
 
+def unplanned(now: float) -> sa.Select[Any]:
+    """Returns a query for the id of one build that is between rounds and has no planner."""
+    is_free = sa.or_(jobs.c.planner_expires_at.is_(None), jobs.c.planner_expires_at < now)
+    return sa.select(jobs.c.id).where(jobs.c.status == "planning", is_free).limit(1)
+
+
 def claim_planning(db: sa.Connection, token: str, now: float, until: float) -> Job | None:
+    """Gives an unplanned build to the planner with this token, and returns its job."""
     job_id = db.scalar(unplanned(now).with_for_update(skip_locked=True))
     if job_id is None:
         return None
@@ -178,112 +246,60 @@ def claim_planning(db: sa.Connection, token: str, now: float, until: float) -> J
     return find(db, job_id)
 
 
-def unplanned(now: float) -> sa.Select[Any]:
-    free = sa.or_(jobs.c.planner_expires_at.is_(None), jobs.c.planner_expires_at < now)
-    return sa.select(jobs.c.id).where(jobs.c.status == "planning", free).limit(1)
-
-
 def keep_planning(db: sa.Connection, job_id: str, token: str, until: float) -> bool:
-    """Whether this planner still has the job. If so, the job is locked."""
-    mine = jobs.c.id == job_id, jobs.c.status == "planning", jobs.c.planner_token == token
-    return db.execute(sa.update(jobs).where(*mine).values(planner_expires_at=until)).rowcount > 0
+    """Says whether a planner still has a job. If so, it locks the job and renews the claim."""
+    is_own = jobs.c.id == job_id, jobs.c.status == "planning", jobs.c.planner_token == token
+    return db.execute(sa.update(jobs).where(*is_own).values(planner_expires_at=until)).rowcount > 0
 
 
 def start_round(
     db: sa.Connection, job_id: str, work: list[Work], budget_s: float | None, now: float
 ) -> None:
+    """Queues a build's next round. `budget_s` is the expected time of the whole build."""
     _add(db, job_id, work)
     counts = {"total_items": jobs.c.total_items + len(work), "open_items": len(work)}
-    free = {"planner_token": None, "planner_expires_at": None}
-    _change(db, job_id, status="running", turn=now, budget_s=budget_s, **counts, **free)
+    _change(db, job_id, status="running", turn=now, budget_s=budget_s, **counts, **_NO_PLANNER)
 
 
 def plan_again(db: sa.Connection, job_id: str, request: BaseModel) -> None:
-    """For a build that has made one table, and goes on from it."""
-    _change(db, job_id, request=request.model_dump(), planner_token=None, planner_expires_at=None)
+    """Gives a new request to a build that has made one table, and has to go on from it."""
+    _change(db, job_id, request=request.model_dump(), budget_s=None, **_NO_PLANNER)
 
 
-def finish(db: sa.Connection, job_id: str, status: str, **values: Any) -> None:
+def finish(db: sa.Connection, job_id: str, status: Status, **values: Any) -> None:
+    """Ends a job. `values` are its `result` or its `error`."""
     _change(db, job_id, status=status, request_key=None, turn=None, **values)
 
 
 def cancel(db: sa.Connection, job_id: str) -> None:
+    """Ends an open job and its leases. A job that has ended stays as it is."""
     if find(db, job_id, lock=True).status in OPEN:
-        _close(db, items.c.job_id == job_id, items.c.state != "closed")
+        db.execute(_closing(items.c.job_id == job_id, items.c.state != "closed"))
         finish(db, job_id, "cancelled")
 
 
-def visit_records(db: sa.Connection, job_id: str, with_kernels: bool = False) -> list[VisitRecord]:
-    """Returns the outcome of each of a job's visits. Reading the profiles' kernels takes longer."""
-    visit = (
-        sa.case((items.c.role == "profile", measurements.c.visit)) if with_kernels else sa.null()
-    )
-    outcome = measurements.c["latency_ms", "measured_at", "cost_s", "crowded", "error"]
-    query = (
-        sa.select(items.c.role, items.c.label, *outcome, visit.label("visit"))
-        .join_from(items, measurements)
-        .where(items.c.job_id == job_id)
-        .order_by(measurements.c.measured_at)
-    )
-    return [
-        VisitRecord(
-            role=row.role,
-            label=row.label,
-            ms=row.latency_ms,
-            at_s=row.measured_at,
-            cost_s=row.cost_s,
-            crowded=row.crowded,
-            error=row.error,
-            kernels=_KERNELS.validate_python(row.visit["kernels"] or []) if row.visit else (),
-        )
-        for row in db.execute(query.execution_options(yield_per=64))
-    ]
-
-
-def recent_visit_cost_s(db: sa.Connection, target_id: str, *roles: Role) -> float | None:
-    """Returns the mean cost of a target's latest visits in these roles, if it has made any."""
-    recent_jobs = sa.select(jobs.c.id).where(jobs.c.target_id == target_id)
-    recent_jobs = recent_jobs.order_by(jobs.c.created_at.desc()).limit(10)
-    costs = db.scalars(
-        sa.select(measurements.c.cost_s)
-        .join_from(items, measurements)
-        .where(items.c.job_id.in_(recent_jobs), items.c.role.in_(roles))
-        .where(measurements.c.error.is_(None))
-        .order_by(items.c.id.desc())
-        .limit(100)
-    ).all()
-    return sum(costs) / len(costs) if costs else None
-
-
-def _advance(
-    db: sa.Connection, job: Job, closed: int, cost_s: float, now: float, conclude: Conclude
-) -> None:
+def _advance(db: sa.Connection, job: Job, now: float, conclude: Conclude) -> None:
+    """Saves a job's new counts. With no item left, a build plans again and a benchmark ends."""
     if job.status != "running":
         return
-    left = job.open_items - closed
-    _change(db, job.id, open_items=left, spent_s=job.spent_s + cost_s, turn=_turn(job.id, now))
-    if not left and job.kind == "table":
+    counts = {"total_items": job.total_items, "open_items": job.open_items, "spent_s": job.spent_s}
+    _change(db, job.id, turn=_turn(job.id, now), **counts)
+    if job.open_items:
+        return
+    if job.kind == "table":
         _change(db, job.id, status="planning")
-    elif not left:
+    else:
         finish(db, job.id, "done", result=conclude(db, job.id))
 
 
-def _next_job(target_id: str, only: str | None) -> sa.Select[Any]:
-    waiting = jobs.c.target_id == target_id, jobs.c.turn.is_not(None)
-    query = sa.select(*jobs.c["id", "space", "space_id", "target_id"]).where(*waiting)
-    query = query.order_by(jobs.c.turn).limit(1)
-    return query.where(jobs.c.id == only) if only else query
-
-
 def _queued(job_id: str) -> sa.Select[Any]:
-    return (
-        sa.select(items.c.id)
-        .where(items.c.job_id == job_id, items.c.state == "queued")
-        .correlate(None)
-    )
+    """Returns a query for the ids of a job's queued items."""
+    is_queued = items.c.job_id == job_id, items.c.state == "queued"
+    return sa.select(items.c.id).where(*is_queued).correlate(None)
 
 
 def _turn(job_id: str, now: float) -> sa.ColumnElement[Any]:
+    """Returns the `turn` of a job that has just been served."""
     return sa.case((_queued(job_id).exists(), now))
 
 
@@ -291,19 +307,46 @@ def _change(db: sa.Connection, job_id: str, **values: Any) -> None:
     db.execute(sa.update(jobs).where(jobs.c.id == job_id).values(values))
 
 
-def _add(db: sa.Connection, job_id: str, work: Iterable[Work]) -> None:
+def _add(db: sa.Connection, job_id: str, work: list[Work]) -> None:
     queued = {"job_id": job_id, "state": "queued", "attempts": 0}
-    rows = [queued | each._asdict() | {"subject": each.subject.model_dump()} for each in work]
-    if rows:
+    for start in range(0, len(work), _ROWS_AT_ONCE):
+        part = work[start : start + _ROWS_AT_ONCE]
+        rows = [queued | each._asdict() | {"subject": each.subject.model_dump()} for each in part]
         db.execute(sa.insert(items), rows)
 
 
-def _close(db: sa.Connection, *where: sa.ColumnElement[bool]) -> list[sa.Row[Any]]:
-    closing = sa.update(items).where(*where).values(state="closed", token=None, expires_at=None)
-    return list(db.execute(closing.returning(items.c.id, items.c.role, items.c.label)))
+def _repeat(db: sa.Connection, item_ids: list[int]) -> int:
+    """Queues a copy of each item that has repeats left, behind the rest. Returns their number."""
+    if not item_ids:
+        return 0
+    query = sa.select(*items.c["job_id", "role", "label", "subject", "repeats"])
+    originals = db.execute(query.where(items.c.id.in_(item_ids), items.c.repeats < MAX_REPEATS))
+    copies = [
+        row._asdict() | {"state": "queued", "attempts": 0, "repeats": row.repeats + 1}
+        for row in originals
+    ]
+    if copies:
+        db.execute(sa.insert(items), copies)
+    return len(copies)
 
 
-def _record(db: sa.Connection, finished: list[Outcome], now: float) -> None:
+def _hand_back(db: sa.Connection, token: str) -> None:
+    """Queues what is left of a lease. That does not count as an attempt, unless it had expired."""
+    attempts = items.c.attempts - sa.case((items.c.state == "leased", 1), else_=0)
+    left = sa.update(items).where(items.c.token == token)
+    db.execute(left.values(state="queued", token=None, expires_at=None, attempts=attempts))
+
+
+def _closing(*conditions: sa.ColumnElement[bool]) -> sa.Update:
+    return sa.update(items).where(*conditions).values(state="closed", token=None, expires_at=None)
+
+
+def _close(db: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[_ClosedItem]:
+    rows = db.execute(_closing(*conditions).returning(*items.c[_ClosedItem._fields]))
+    return [_ClosedItem(*row) for row in rows]
+
+
+def _record(db: sa.Connection, outcomes: list[Outcome], now: float) -> None:
     rows = [
         {
             "item_id": outcome.item,
@@ -314,7 +357,7 @@ def _record(db: sa.Connection, finished: list[Outcome], now: float) -> None:
             "error": outcome.error,
             "visit": outcome.visit and outcome.visit.model_dump(),
         }
-        for outcome in finished
+        for outcome in outcomes
     ]
     if rows:
         db.execute(sa.insert(measurements), rows)

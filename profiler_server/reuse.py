@@ -13,7 +13,7 @@ from latency_tables.errors import InputError
 from latency_tables.spaces.layout import Layout
 from latency_tables.spaces.space import Space
 from latency_tables.tables.interface import LatencyTable
-from profiler_server import queue
+from profiler_server import history
 from profiler_server.storage.schema import jobs, latencies
 
 _MOST_NETS = 600
@@ -44,7 +44,7 @@ def borrowed_visits(
         return nets
 
     visits = BlockOrder.model_validate(earlier.job.request).borrowed_visits()
-    visits += queue.visit_records(db, earlier.job.id)
+    visits += history.visit_records(db, earlier.job.id)
     quiet = [visit for visit in visits if visit.ms and not visit.crowded]
     lone = [visit for visit in quiet if visit.role in _LONE_ROLES and visit.label in keys]
     whole = [visit for visit in quiet if visit.role not in _LONE_ROLES]

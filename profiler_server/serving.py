@@ -1,6 +1,6 @@
 """Runs the application: in the foreground for a lab, or in a thread for one command."""
 
-import logging
+import gc
 import socket
 import sys
 import threading
@@ -11,14 +11,21 @@ import uvicorn
 
 from latency_tables.errors import InputError, ServerError
 from latency_tables.protocol.connection import is_loopback
+from latency_tables.protocol.logs import escaping_logger
 from profiler_server.app import create_app
 from profiler_server.lab import Lab, Options
 from profiler_server.storage.database import Database
 
-log = logging.getLogger("latlab.server")
+log = escaping_logger("latlab.server")
+
+
+_SWITCH_INTERVAL_S = 0.001
+_STOP_PATIENCE_S = 20.0
 
 
 class _Server(uvicorn.Server):
+    """A uvicorn server that ends its long polls when it stops, rather than waiting for them."""
+
     def __init__(self, lab: Lab) -> None:
         config = uvicorn.Config(
             create_app(lab),
@@ -39,20 +46,23 @@ class _Server(uvicorn.Server):
 
 
 def _listen(host: str, port: int) -> tuple[socket.socket, str]:
+    """Returns a listening socket and its URL. Port 0 picks a free one."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=2048)
     except (OSError, OverflowError) as error:
         raise ServerError(f"cannot listen on {host} port {port}: {error}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener, f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+    shown_host = f"[{host}]" if family == socket.AF_INET6 else host
+    return listener, f"http://{shown_host}:{listener.getsockname()[1]}"
 
 
 def serve(
     location: str, host: str, port: int, lease_s: float, announce: Callable[[str], None]
 ) -> None:
+    """Serves a lab until it is interrupted. `announce` is given the URL once it is listening."""
     exposed = not is_loopback(host)
-    lab = Lab(Database(location), Options(exposed, lease_s=lease_s, plan_in_own_process=True))
+    lab = Lab(Database(location), Options(exposed, lease_s=lease_s, shared=True))
     if exposed and not lab.callers:
         raise InputError(
             f"--host {host} is open to the network, so it needs tokens: "
@@ -60,14 +70,17 @@ def serve(
         )
     listener, url = _listen(host, port)
     log.info("serving %s, %s", url, "without tokens" if lab.callers is None else "with tokens")
-    sys.setswitchinterval(0.001)  # so that a busy worker thread delays a lookup only briefly
+    server = _Server(lab)
+    # With these, a busy thread or a garbage collection delays a lookup only briefly.
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    gc.freeze()
     announce(url)
-    _Server(lab).run([listener])
+    server.run([listener])
 
 
 @contextmanager
 def running(location: str, options: Options) -> Iterator[str]:
-    """The URL of a server on a free loopback port."""
+    """Runs a server in a thread, on a free loopback port, and gives its URL."""
     server = _Server(Lab(Database(location), options))
     listener, url = _listen("127.0.0.1", 0)
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
@@ -76,4 +89,4 @@ def running(location: str, options: Options) -> Iterator[str]:
         yield url
     finally:
         server.should_exit = True
-        thread.join(20)
+        thread.join(_STOP_PATIENCE_S)

@@ -1,4 +1,4 @@
-"""Wakes long polls when this server changes something. Others' changes show within a tick."""
+"""Wakes long polls when this server changes something. Others' changes show within a second."""
 
 import asyncio
 import time
@@ -11,35 +11,35 @@ from starlette.concurrency import run_in_threadpool
 
 T = TypeVar("T")
 
-_TICK_S = 1.0
+_RETRY_S = 1.0
 
 
 class Signals:
+    """Lets requests wait for changes. A key is the id of the job or the target that has changed."""
+
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._waiting: defaultdict[str, set[asyncio.Event]] = defaultdict(set)
-        self._closing = False
+        self._is_closing = False
 
     def notify(self, *keys: str) -> None:
-        """Safe from any thread."""
+        """Wakes the polls that wait on any of these keys. Any thread may call this."""
         if self._loop:
-            with suppress(RuntimeError):  # the loop has ended
+            with suppress(RuntimeError):  # The loop has ended.
                 self._loop.call_soon_threadsafe(self._wake, keys)
 
     def close(self) -> None:
         """Ends every long poll, so that the server can stop."""
-        self._closing = True
+        self._is_closing = True
         self.notify(*list(self._waiting))
 
-    def _wake(self, keys: tuple[str, ...]) -> None:
-        for key in keys:
-            for event in self._waiting.get(key, ()):
-                event.set()
-
     async def poll(
-        self, key: str, attempt: Callable[[], T], done: Callable[[T], bool], wait_s: float
+        self, key: str, attempt: Callable[[], T], is_done: Callable[[T], bool], wait_s: float
     ) -> T:
-        """Repeats a blocking attempt until it is done or time is up. No thread waits meanwhile."""
+        """Repeats a blocking attempt until it is done or time is up, and returns its last result.
+
+        No thread is taken up between attempts.
+        """
         self._loop, event = asyncio.get_running_loop(), asyncio.Event()
         deadline = time.monotonic() + wait_s
         self._waiting[key].add(event)
@@ -48,11 +48,16 @@ class Signals:
                 event.clear()
                 result = await run_in_threadpool(attempt)
                 left_s = deadline - time.monotonic()
-                if done(result) or left_s <= 0 or self._closing:
+                if is_done(result) or left_s <= 0 or self._is_closing:
                     return result
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(event.wait(), min(left_s, _TICK_S))
+                    await asyncio.wait_for(event.wait(), min(left_s, _RETRY_S))
         finally:
             self._waiting[key].discard(event)
             if not self._waiting[key]:
                 del self._waiting[key]
+
+    def _wake(self, keys: tuple[str, ...]) -> None:
+        for key in keys:
+            for event in self._waiting.get(key, ()):
+                event.set()

@@ -1,128 +1,164 @@
-"""Users' models, kept in the database so that every server can hand them to an agent."""
+"""Users' models. They are kept in the database, so that every server can hand them to an agent."""
 
 import hashlib
 import json
-import tempfile
 import time
 from collections.abc import Iterator
-from functools import lru_cache, partial
+from functools import partial
+from math import ceil
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
 from latency_tables.errors import BusyError, InputError, NotFoundError, excerpt
 from latency_tables.models.graph import ModelGraph, Shapes, is_open, settle_shapes
+from latency_tables.models.loading import read_model
 from latency_tables.protocol.messages import Upload
 from latency_tables.protocol.target import Target
-from profiler_server import confined, queue
+from profiler_server import queue
+from profiler_server.caching import SizedCache
+from profiler_server.model_reading import ModelHeader
+from profiler_server.scratch import scratch_file
 from profiler_server.storage.database import Database, upsert
-from profiler_server.storage.schema import jobs, model_pieces, models
+from profiler_server.storage.schema import jobs, model_pieces, models, targets
 
-KEPT_S = 86_400.0  # after its last use
+KEPT_S = 86_400.0
+"""How long a model is kept after its last use."""
 MAX_STORED_BYTES = 20 * 2**30
+
 _PIECE_BYTES = 4 * 2**20
-_GRAPHS_IN_MEMORY = 32
+_CACHED_NODES = 100_000
+_UNFINISHED = ""  # This is the format of a model until all its pieces are stored.
 
-Stored = sa.Row[Any]
+
+class StoredModel(NamedTuple):
+    """A model in the database. Its id is the SHA-256 of its file."""
+
+    id: str
+    size: int
+    header: ModelHeader
+
+    def settled_shapes(self, shapes: Shapes, target: Target) -> dict[str, list[int]]:
+        """Returns the shape of every input, or raises an InputError if the target cannot run it."""
+        runnable = target.abilities.model_format
+        if runnable != self.header.format:
+            takes = f"{runnable} files" if runnable else "archs only"
+            raise InputError(
+                f"the model is {self.header.format}, and {target.device} runs {target.runtime}, "
+                f"which takes {takes}"
+            )
+        found = settle_shapes(self.header.inputs, shapes, target.batch)
+        settled = {name: list(dims) for name, dims in found.items()}
+        if target.batch != 1 and all(dims[:1] != [target.batch] for dims in settled.values()):
+            raise InputError(
+                f"the target is of batch {target.batch}, and no input of the model is: {settled}"
+            )
+        return settled
+
+    def for_agent(self, shapes: Shapes, target: Target) -> Upload:
+        """Returns the model as a target's agent is told of it."""
+        settled = self.settled_shapes(shapes, target)
+        has_open_dims = any(map(is_open, self.header.inputs.values()))
+        return Upload(id=self.id, shapes=settled if has_open_dims else {})
 
 
-class Uploads:
+def model_id_of(file: Path) -> str:
+    """Returns the id that a file has as a model."""
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
+
+
+class ModelStore:
+    """Stores models in pieces, so that no process has to hold a whole one."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._graph = lru_cache(maxsize=_GRAPHS_IN_MEMORY)(self._read_graph)
+        self._graphs: SizedCache[ModelGraph] = SizedCache(_CACHED_NODES)
 
-    def store(self, file: Path) -> Stored:
-        with file.open("rb") as content:
-            model_id, size = hashlib.file_digest(content, "sha256").hexdigest(), content.tell()
-        try:
-            return self.find(model_id)
-        except NotFoundError:
-            pass
-        try:
-            model_format, inputs = confined.run("inputs", file)
-        except InputError as error:
-            raise InputError(f"the model is refused: {error}") from None
-        with self._database.read() as db:
-            if (db.scalar(sa.select(sa.func.sum(models.c.size))) or 0) + size > MAX_STORED_BYTES:
+    def store(self, model_id: str, file: Path, header: ModelHeader) -> StoredModel:
+        """Stores a file that has been checked."""
+        size = file.stat().st_size
+        inputs = list(header.inputs.items())
+        row = {"id": model_id, "size": size, "inputs": inputs, "used_at": time.time()}
+        # The row comes first, so that the pieces of an upload that stops halfway are swept too.
+        with self._database.write() as db:
+            others = sa.select(sa.func.sum(models.c.size)).where(models.c.id != model_id)
+            if (db.scalar(others) or 0) + size > MAX_STORED_BYTES:
                 raise BusyError(
                     f"the server holds its limit of {MAX_STORED_BYTES >> 30} GB of models; "
                     "DELETE /models/{id} makes room"
                 )
-        # The row comes first, so that the pieces of an upload that stops halfway are swept too.
-        row = {"id": model_id, "size": size, "inputs": list(inputs.items()), "used_at": time.time()}
-        with self._database.write() as db:
-            upsert(db, models, [row | {"format": ""}], replace=False)
-        with file.open("rb") as content:  # a piece at a time, which lets other writers in
+            upsert(db, models, [row | {"format": _UNFINISHED}], replace=False)
+        with file.open("rb") as content:
             for number, piece in enumerate(iter(partial(content.read, _PIECE_BYTES), b"")):
+                # Each piece has a transaction of its own, which lets other writers in.
                 with self._database.write() as db:
                     place = {"model_id": model_id, "number": number}
                     upsert(db, model_pieces, [place | {"content": piece}], replace=False)
         with self._database.write() as db:
-            upsert(db, models, [row | {"format": model_format}])
-        return self.find(model_id)
+            upsert(db, models, [row | {"format": header.format}])
+        return StoredModel(model_id, size, header)
 
-    def find(self, model_id: str) -> Stored:
-        """Which counts as using it."""
+    def use(self, model_id: str) -> StoredModel:
+        """Returns a model and keeps it for another day, or raises a NotFoundError."""
+        using = sa.update(models).where(models.c.id == model_id, models.c.format != _UNFINISHED)
         with self._database.write() as db:
-            used = sa.update(models).where(models.c.id == model_id, models.c.format != "")
-            found = db.execute(used.values(used_at=time.time()).returning(models)).first()
-        if found is None:
+            row = db.execute(using.values(used_at=time.time()).returning(models)).first()
+        if row is None:
             raise NotFoundError(
                 f"unknown model {excerpt(model_id)}; PUT /models stores a file and gives its id"
             )
-        return found
+        return StoredModel(row.id, row.size, ModelHeader(row.format, dict(row.inputs)))
 
-    def pieces(self, model: Stored) -> Iterator[bytes]:
-        c = model_pieces.c
-        for number in range(-(-model.size // _PIECE_BYTES)):
+    def pieces(self, model: StoredModel) -> Iterator[bytes]:
+        """Yields a model's file, piece by piece. If it is deleted meanwhile, it is cut short."""
+        query = sa.select(model_pieces.c.content).where(model_pieces.c.model_id == model.id)
+        for number in range(ceil(model.size / _PIECE_BYTES)):
             with self._database.read() as db:
-                piece = db.scalar(
-                    sa.select(c.content).where(c.model_id == model.id, c.number == number)
-                )
-            yield bytes(piece or b"")
+                piece = db.scalar(query.where(model_pieces.c.number == number))
+            yield piece or b""
 
-    def graph(self, model_id: str, shapes: Shapes, batch: int) -> ModelGraph:
-        return self._graph(model_id, json.dumps(shapes, sort_keys=True), batch)
+    def graph(self, model: StoredModel, shapes: Shapes, batch: int) -> ModelGraph:
+        """Returns a model's graph. This parses a user's file, so it belongs in the sandbox."""
 
-    def _read_graph(self, model_id: str, shapes: str, batch: int) -> ModelGraph:
-        with tempfile.TemporaryDirectory(prefix="latlab-") as folder:
-            with (path := Path(folder) / "model").open("wb") as file:
-                file.writelines(self.pieces(self.find(model_id)))
-            plain = confined.run("graph", path, shapes=json.loads(shapes), batch=batch)
-        return ModelGraph.from_plain(plain)
+        def read() -> tuple[ModelGraph, int]:
+            with scratch_file() as path:
+                with path.open("wb") as file:
+                    file.writelines(self.pieces(model))
+                try:
+                    graph = read_model(path, shapes, batch)
+                except InputError as error:
+                    raise InputError(str(error).removeprefix(f"{path}: ")) from None
+            return graph, len(graph.nodes) + len(graph.tensors)
+
+        return self._graphs.get(json.dumps([model.id, shapes, batch], sort_keys=True), read)
+
+    def is_needed_by(self, device: str, model_id: str) -> bool:
+        """Says whether an open job of a device names a model."""
+        own_targets = sa.select(targets.c.id).where(targets.c.device == device)
+        is_needed = _open_job_naming(model_id).where(jobs.c.target_id.in_(own_targets))
+        with self._database.read() as db:
+            return bool(db.scalar(sa.select(is_needed)))
 
     def delete(self, model_id: str, unless_needed: bool = False) -> None:
-        names_it = sa.cast(jobs.c.request, sa.Text).contains(model_id)
-        is_needed = sa.select(sa.exists().where(jobs.c.status.in_(queue.OPEN), names_it))
+        """Deletes a model. With `unless_needed`, one that an open job names is kept."""
         with self._database.write() as db:
-            if unless_needed and db.scalar(is_needed):
+            if unless_needed and db.scalar(sa.select(_open_job_naming(model_id))):
                 return
             db.execute(sa.delete(model_pieces).where(model_pieces.c.model_id == model_id))
             db.execute(sa.delete(models).where(models.c.id == model_id))
 
     def sweep(self, now: float) -> None:
-        """Deletes those that have been unused for a day, unless an open job names them."""
-        names_it = sa.cast(jobs.c.request, sa.Text).contains(models.c.id)
-        wanted = sa.exists().where(jobs.c.status.in_(queue.OPEN), names_it)
+        """Deletes the models that have been unused for a day, unless an open job names them."""
+        is_unused = models.c.used_at < now - KEPT_S, ~_open_job_naming(models.c.id)
         with self._database.read() as db:
-            unused = sa.select(models.c.id).where(models.c.used_at < now - KEPT_S, ~wanted)
-            stale = list(db.scalars(unused))
-        for model_id in stale:
-            self.delete(model_id)
+            unused = db.scalars(sa.select(models.c.id).where(*is_unused)).all()
+        for model_id in unused:
+            self.delete(model_id, unless_needed=True)
 
 
-def for_agent(model: Stored, shapes: Shapes, target: Target) -> tuple[Upload, dict[str, list[int]]]:
-    """A `messages.Upload`, once the target is known to run it, and the shape of every input."""
-    if (runs := target.abilities.model_format) != model.format:
-        raise InputError(
-            f"the model is {model.format}, and {target.device} runs {target.runtime}, "
-            f"which takes {f'{runs} files' if runs else 'archs only'}"
-        )
-    declared, batch = dict(model.inputs), target.batch
-    settled = {name: list(dims) for name, dims in settle_shapes(declared, shapes, batch).items()}
-    if batch != 1 and all(dims[:1] != [batch] for dims in settled.values()):
-        raise InputError(f"the target is of batch {batch}, and no input of the model is: {settled}")
-    return Upload(
-        id=model.id, shapes=settled if any(map(is_open, declared.values())) else {}
-    ), settled
+def _open_job_naming(model_id: str | sa.ColumnElement[str]) -> sa.Exists:
+    """Returns the condition that some open job's request has a model's id in it."""
+    names_it = sa.cast(jobs.c.request, sa.Text).contains(model_id)
+    return sa.exists().where(jobs.c.status.in_(queue.OPEN), names_it)

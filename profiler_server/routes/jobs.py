@@ -1,128 +1,123 @@
-"""Asking for measurements, and following them."""
+"""The routes that ask for measurements, and follow them."""
 
-import time
+from functools import partial
 from typing import Annotated, Any
 
-import sqlalchemy as sa
 from fastapi import Query, Request, Response
 from starlette.concurrency import run_in_threadpool
 
-from profiler_server import benchmarks, build_requests, devices, queue, spaces, uploads
+from profiler_server import benchmarks, build_requests, job_views, queue
 from profiler_server.lab import Lab
-from profiler_server.routes.plumbing import Id, Wait, lab_of, make_router, reply
-from profiler_server.routes.shapes import BenchmarkRequest, BuildRequest, JobView, Plan
-from profiler_server.storage.schema import jobs
+from profiler_server.model_reading import limits_for_models
+from profiler_server.requests import BenchmarkRequest, BuildRequest, asks_for_kernels
+from profiler_server.routes.responses import LongPoll, send_bytes
+from profiler_server.routes.routing import Id, Wait, has_large_body, lab_of, make_router
+from profiler_server.views import JobView, Plan
 
 router = make_router("jobs")
 
 _ACCEPTED: dict[int | str, dict[str, Any]] = {202: {"model": JobView, "description": "Accepted"}}
-
-
-def _view(db: sa.Connection, job: queue.Job) -> dict[str, Any]:
-    target, is_open = devices.find(db, job.target_id), job.status in queue.OPEN
-    offline = (
-        None
-        if devices.is_online(target, time.time())
-        else f"no agent of {target.device} runs {devices.describe(target.id, target.settings)}"
-    )
-    return {
-        "id": job.id,
-        "kind": job.kind,
-        "status": "running" if job.status == "planning" else job.status,
-        "device": target.device,
-        "target": target.id,
-        "space": job.space,
-        "done": job.total_items - job.open_items,
-        "total": job.total_items,
-        "spent_s": round(job.spent_s, 2),
-        "budget_s": job.budget_s,
-        "waiting_for": (offline or target.waiting_for) if is_open else None,
-        "error": job.error,
-    }
-
-
-def _full_view(lab: Lab, job_id: str) -> dict[str, Any]:
-    with lab.database.read() as db:
-        job = queue.find(db, job_id, jobs.c.result)
-        view = _view(db, job)
-    if job.status != "done":
-        return view
-    if job.kind == "table":
-        lab.refresh()  # another server may have stored it a moment ago
-        return view | {"table": job.result["table"]}
-    for result in job.result:
-        if "measured_at" in result:
-            result["age_s"] = round(time.time() - result.pop("measured_at"), 1)
-    return view | {"results": job.result}
-
-
-def _has_ended(view: dict[str, Any]) -> bool:
-    return view["status"] not in queue.OPEN
-
-
-async def _follow(lab: Lab, job_id: str, wait_s: float) -> dict[str, Any]:
-    return await lab.signals.poll(job_id, lambda: _full_view(lab, job_id), _has_ended, wait_s)
+_FEW_VISITS = 1_000
 
 
 @router.post("/benchmark", response_model=JobView, responses=_ACCEPTED)
 async def benchmark(request: Request, body: BenchmarkRequest, wait: Wait = 0) -> Response:
-    """Measures archs or a model. A repeat is answered from what is stored, unless `fresh`."""
+    """Measures archs or a model. A repeat is answered from what is stored, unless it is `fresh`."""
     lab = lab_of(request)
-
-    def submit() -> str:
-        space = lab.spaces.resolve(body.space) if body.space is not None else None
-        with lab.database.read() as db:
-            known = devices.resolve(db, body.device, body.target, time.time())
-        if space:
-            devices.require_fit(space, devices.target_of(known))
-            entries = benchmarks.read_entries(space, body.listed())
-            asked = benchmarks.Asked(entries, space.name, spaces.id_of(space))
-        else:
-            model = lab.uploads.find(str(body.model))
-            asked = benchmarks.of_model(
-                *uploads.for_agent(model, body.shapes, devices.target_of(known))
-            )
-        target, how = known.id, (body.visits, body.fresh, body.per_op)
-        with lab.database.write() as db:
-            job = benchmarks.submit(db, target, asked, *how, time.time())
-        lab.changed(job, target)
-        return job
-
-    view = await _follow(lab, await run_in_threadpool(submit), wait)
-    return reply(view, 200 if wait and _has_ended(view) else 202)
+    version = None
+    if body.space is not None:
+        version = await lab.space_version(body.space, to_measure=True)
+    is_heavy = (
+        len(body.listed()) * body.visits > _FEW_VISITS
+        or (version is not None and version.is_large)
+        or await has_large_body(request)
+    )
+    job = await lab.run(partial(benchmarks.submit, lab.stores, body, version), is_heavy)
+    lab.changed(job)
+    return LongPoll(partial(_submitted, job.id, wait, None))
 
 
 @router.post("/tables", response_model=JobView | Plan, responses=_ACCEPTED)
 async def build(request: Request, body: BuildRequest, wait: Wait = 0) -> Response:
     """Builds a table on a device. If the same build is under way, this joins it."""
     lab = lab_of(request)
-    order = await run_in_threadpool(build_requests.prepare, lab, body)
-    if body.dry_run:
-        return reply(order.plan)
-    job_id, resumed = await run_in_threadpool(build_requests.submit, lab, order.job)
+    if asks_for_kernels(body.space):
+        outcome = await _request_kernel_table(lab, body)
+    else:
+        version = await lab.space_version(body.space, to_measure=not body.dry_run)
+        call = partial(build_requests.request_block_table, lab.stores, body, version)
+        outcome = await lab.run(call, is_heavy=True)
+    if isinstance(outcome, bytes):
+        return await send_bytes(outcome)
     lab.plan_soon()
-    view = await _follow(lab, job_id, wait) | {"resumed": resumed}
-    return reply(view, 200 if wait and _has_ended(view) else 202)
+    return LongPoll(partial(_submitted, outcome.job_id, wait, outcome.resumed))
 
 
-@router.get("/jobs", response_model=list[JobView])
-def latest(request: Request, limit: Annotated[int, Query(ge=1, le=1000)] = 50) -> Response:
-    """The latest jobs, newest first, without their results."""
-    with lab_of(request).database.read() as db:
-        return reply([_view(db, job) for job in queue.latest(db, limit)])
+async def _request_kernel_table(lab: Lab, body: BuildRequest) -> build_requests.Outcome:
+    call = partial(build_requests.request_kernel_table, lab.stores, body)
+    if not body.cover:
+        return await lab.in_thread(call)
+    models = [await run_in_threadpool(lab.stores.models.use, each.model) for each in body.cover]
+    return await lab.in_sandbox(call, limits_for_models([model.size for model in models]))
+
+
+@router.get("/jobs", response_model_exclude_unset=True)
+def latest(request: Request, limit: Annotated[int, Query(ge=1, le=1000)] = 50) -> list[JobView]:
+    """Lists the latest jobs, newest first, without their results."""
+    return job_views.latest(lab_of(request).stores, limit)
 
 
 @router.get("/jobs/{id}", response_model=JobView)
 async def follow(request: Request, id: Id, wait: Wait = 0) -> Response:
-    """A job's progress and, once it is done, its results or its table's id."""
-    return reply(await _follow(lab_of(request), id, wait))
+    """Shows a job's progress and, once it is done, its results or its table's id."""
+    lab = lab_of(request)
+    return await _show(lab, await _await_end(lab, id, wait))
 
 
 @router.delete("/jobs/{id}", response_model=JobView)
-def cancel(request: Request, id: Id) -> Response:
+async def cancel(request: Request, id: Id) -> Response:
     """Cancels a job. One that has ended stays as it is."""
     lab = lab_of(request)
-    with lab.database.write() as db:
-        queue.cancel(db, id)
-    lab.signals.notify(id)
-    return reply(_full_view(lab, id))
+
+    def cancel_job() -> queue.Job:
+        with lab.database.write() as db:
+            queue.cancel(db, id)
+            return queue.find(db, id)
+
+    job = await run_in_threadpool(cancel_job)
+    lab.changed(job)
+    return await _show(lab, job)
+
+
+async def _submitted(
+    job_id: str, wait_s: float, resumed: bool | None, request: Request
+) -> Response:
+    """Answers the request that submitted a job, with 200 only if it waited and the job ended."""
+    lab = lab_of(request)
+    job = await _await_end(lab, job_id, wait_s)
+    status = 200 if wait_s and job.status not in queue.OPEN else 202
+    return await _show(lab, job, status, resumed)
+
+
+async def _await_end(lab: Lab, job_id: str, wait_s: float) -> queue.Job:
+    """Returns a job once it has ended, or as it is when the time is up."""
+
+    def read() -> queue.Job:
+        with lab.database.read() as db:
+            return queue.find(db, job_id)
+
+    return await lab.signals.poll(job_id, read, lambda job: job.status not in queue.OPEN, wait_s)
+
+
+async def _show(
+    lab: Lab, job: queue.Job, status: int = 200, resumed: bool | None = None
+) -> Response:
+    def prepare() -> bool:
+        if job.kind == "table":
+            lab.refresh()  # Another server may have stored its table a moment ago.
+        with lab.database.read() as db:
+            return job_views.has_large_result(db, job.id)
+
+    is_heavy = job.status == "done" and await run_in_threadpool(prepare)
+    content = await lab.run(partial(job_views.whole_view, lab.stores, job, resumed), is_heavy)
+    return await send_bytes(content, status)

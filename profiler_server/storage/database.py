@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 
 import sqlalchemy as sa
 from filelock import FileLock
@@ -18,7 +18,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 from latency_tables.base.extras import missing
 from latency_tables.errors import InputError, ServerError
 
-HEAD = "0003"
+HEAD = "0004"
 """The latest migration."""
 
 _MIGRATION_LOCK = 0x6C61746C6162  # This is "latlab" in ASCII. Any constant would do.
@@ -47,9 +47,10 @@ class Database:
 
         With `must_exist`, a location that holds no latlab database is refused and left alone.
         """
-        self.location = location
         url = _read_location(location)
         self._is_sqlite = url.get_backend_name() == "sqlite"
+        self.location = str(Path(url.database or "").absolute()) if self._is_sqlite else location
+        """Opens the same database in another process, whatever its working folder."""
         # The query is left out because it can hold a password too.
         self._name = str(url.database if self._is_sqlite else url.set(query={}))
         # SQLite makes a second writer sleep and try again, which is far slower than a queue.
@@ -65,11 +66,6 @@ class Database:
             kind = DiskFullError if error.errno == errno.ENOSPC else StorageError
             raise kind(f"cannot open {self._name}: {error.strerror or error}") from None
         self._migrate(must_exist)
-
-    @staticmethod
-    def is_outage(error: BaseException | None) -> TypeGuard[Exception]:
-        """Says whether an error is the storage's fault, so that the work may be tried again."""
-        return isinstance(error, StorageError)
 
     @contextmanager
     def read(self) -> Iterator[sa.Connection]:

@@ -55,7 +55,8 @@ function verdict(error) {
   const others = [["a line through MACs", error.macs_fit_percent], ["blocks timed alone", error.lone_sum_percent],
     ["repeat noise", error.noise_percent]].filter(([, value]) => typeof value === "number");
   return `Mean error ${percent(error.mean_percent)} on ${error.nets} nets it was not fitted to. ` +
-    `For comparison: ${others.map(([name, value]) => `${name} ${percent(value)}`).join(", ")}.`;
+    `For comparison: ${others.map(([name, value]) => `${name} ${percent(value)}`).join(", ")}.` +
+    (error.warnings ?? []).map((warning) => ` ${warning}`).join("");
 }
 
 async function show(summary) {

@@ -11,7 +11,7 @@ from latency_tables.protocol.messages import PROTOCOL
 from latency_tables.tables.file import table_bytes
 from pfnas_client import Client
 from pfnas_client.embedded import private_server
-from profiler_server import guard, serving, tokens
+from profiler_server import serving, tokens
 from profiler_server.storage.database import Database
 from tests.support import simulated
 from tests.support.processes import until
@@ -105,29 +105,7 @@ def test_a_device_name_that_is_not_plain_is_refused(http, table, name):
     )
 
 
-def test_what_is_past_a_limit_is_refused(http, table):
-    def status(path, body):
-        return http.post(
-            path, **{"json" if isinstance(body, dict) else "content": body}
-        ).status_code
-
-    assert status("/latency", b" " * (guard.MAX_BODY_BYTES + 1)) == 413
-    assert status("/latency", iter([b" " * 2**20] * 33)) == 413
-    assert status("/latency", b"[" + b"[]," * guard.MAX_CONTAINERS + b"[]]") == 413
-    assert status("/latency", b"[" * 300 + b"]" * 300) == 400
-    assert status("/benchmark", {"space": "fbnet", "archs": [""] * 20_001}) == 422
-    for op in ({"op": "Conv", "channels": 10**9}, {"op": "Linear", "features": 10**9}):
-        assert (
-            status(
-                "/agent/model",
-                {"format": "onnx", "network": [{"input": [3, 8, 8], "nodes": [["c", op, [0]]]}]},
-            )
-            == 422
-        )
-    vast = document_of(table)["space"] | {"choices": {"d": {"count": 10**9, "options": [1]}}}
-    assert "1 to 512 choices" in http.put("/tables", json=document_of(table) | {"space": vast}).text
-
-
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(http, url, table, tmp_path):
     http.put("/tables", content=table_bytes(table))
     http.post("/agent/targets", json=registration("sim"))

@@ -15,8 +15,9 @@ from latency_tables.errors import InputError, NotFoundError
 from latency_tables.lowering.model_file import model_bytes
 from latency_tables.lowering.to_tflite import written
 from pfnas_client import Client
-from profiler_server import confined, guard, uploads
+from profiler_server import model_reading, uploads
 from profiler_server.lab import Options
+from profiler_server.routes import bodies
 from profiler_server.serving import running
 from profiler_server.storage.database import Database
 from tests.latency_tables.test_custom_spaces import EXAMPLES, SPEECH
@@ -111,14 +112,17 @@ def test_files_past_a_limit_or_for_another_runtime_are_refused(http, url, agent,
     with pytest.raises(InputError, match="cut short"):
         client.upload_model(RESIDUAL[:-100])
     with monkeypatch.context() as patch:
-        patch.setattr(confined, "MAX_SECONDS", 0.01)
-        assert "over the limit of 0.01 s" in http.put("/models", content=RESIDUAL + b"0\0").text
+        patch.setattr(model_reading, "MAX_SECONDS", 1e-4)
+        assert (
+            "over the limit of 0.0001 s"
+            in http.put("/models", content=RESIDUAL + b"0\0" * 10**5).text
+        )
     with monkeypatch.context() as patch:
-        patch.setattr(confined, "MAX_BYTES", 100 * 2**20)
+        patch.setattr(model_reading, "MAX_MEMORY_BYTES", 100 * 2**20)
         nodes = b"\x0a\x00" * 4_000_000  # each of which takes a hundred bytes once parsed
         swollen = RESIDUAL + b"\x3a\x80\xa4\xe8\x03" + nodes
         assert http.put("/models", content=swollen).status_code == 422
-    monkeypatch.setattr(guard, "MAX_MODEL_BYTES", 1000)
+    monkeypatch.setattr(bodies, "MAX_MODEL_BYTES", 1000)
     for body in (b"x" * 10**5, iter([b"x" * 10**5])):
         assert http.put("/models", content=body).status_code == 413
 
@@ -127,12 +131,12 @@ def test_a_model_is_kept_whole_until_a_day_after_its_use(database_url, monkeypat
     monkeypatch.setattr(uploads, "_PIECE_BYTES", 1000)
     with running(database_url, Options()) as url:
         model_id = Client(url).upload_model(RESIDUAL)
-    kept = uploads.Uploads(Database(database_url))
+    kept = uploads.ModelStore(Database(database_url))
     kept.sweep(time.time() + 0.9 * uploads.KEPT_S)
-    assert b"".join(kept.pieces(kept.find(model_id))) == RESIDUAL
+    assert b"".join(kept.pieces(kept.use(model_id))) == RESIDUAL
     kept.sweep(time.time() + 1.1 * uploads.KEPT_S)
     with pytest.raises(NotFoundError):
-        kept.find(model_id)
+        kept.use(model_id)
 
 
 class Counting(simulated.Measurer):

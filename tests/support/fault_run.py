@@ -1,4 +1,4 @@
-"""Real servers and simulated agents on loopback, with everything killed at random."""
+"""Runs real servers and simulated agents on loopback, and kills them all at random."""
 
 import logging
 import random
@@ -15,32 +15,28 @@ import sqlalchemy as sa
 from device_agents.agent import Agent
 from latency_tables import get_space
 from profiler_server.storage import schema
-from profiler_server.storage.database import Database
+from profiler_server.storage.database import Database, StorageError
 from tests.support import simulated
 from tests.support.postgres import free_port
 from tests.support.processes import LATLAB, until
 
 SPACE = get_space("fbnet-cifar100")
+VISITS = 2
 
 
 class Server:
+    """A server process that comes back on the same port."""
+
     def __init__(self, database_url):
-        self._port, self._database_url = free_port(), database_url
-        self.url = f"http://127.0.0.1:{self._port}"
+        port = free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        self._command = [*LATLAB, "serve", f"--port={port}", f"--db={database_url}", "--lease=4"]
         self.start()
 
     def start(self):
-        command = [
-            *LATLAB,
-            "serve",
-            "--port",
-            str(self._port),
-            "--db",
-            self._database_url,
-            "--lease",
-            "4",
-        ]
-        self._process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+        self._process = subprocess.Popen(
+            self._command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        )
         assert self._process.stdout.readline(), "the server did not start"
 
     def kill(self):
@@ -50,100 +46,113 @@ class Server:
 
 
 class MortalAgent(Agent):
-    """Once killed, it says nothing more: no report and no heartbeat."""
+    """Once it is killed, it says nothing more: no report, no heartbeat and no farewell."""
 
     def __init__(self, url, device):
         super().__init__(url, simulated.Measurer(device))
-        self.device = device
-        threading.Thread(target=self._live, daemon=True).start()
-
-    def _live(self):
-        with suppress(SystemExit):
-            self.run()
+        threading.Thread(target=self.run, daemon=True).start()
 
     def kill(self):
-        def vanish(*_, **__):
-            raise SystemExit
+        def unreachable(*_, **__):
+            raise httpx.ConnectError("this agent is dead")
 
-        self._http.post = vanish
+        self._server._http.request = unreachable
+        self.stop()
 
 
-def fault_run(database_url, postgres, jobs, agents, seed=0, pause_s=3.0, timeout_s=300):
-    """`postgres` is None for SQLite. Checks that nothing was lost, and says what happened."""
-    logging.getLogger("latlab.agent").setLevel(logging.ERROR)
-    rng, kills, began = random.Random(seed), Counter(), time.monotonic()
-    servers = [Server(database_url) for _ in range(2 if postgres else 1)]
-    devices = [f"sim{at}" for at in range(max(1, agents // 5))]
-    workers = [
-        MortalAgent(servers[at % len(servers)].url, devices[at % len(devices)])
-        for at in range(agents)
-    ]
-    http, calm = httpx.Client(timeout=60, trust_env=False), threading.Event()
+class FaultyLab:
+    """Some servers on one database, and one agent for each device."""
 
-    def post(path, body):
+    def __init__(self, database_url, postgres, agents, seed, timeout_s):
+        self._postgres, self._rng = postgres, random.Random(seed)
+        self._deadline = time.monotonic() + timeout_s
+        self._http = httpx.Client(timeout=60, trust_env=False)
+        self._servers = [Server(database_url) for _ in range(2 if postgres else 1)]
+        self.devices = [f"sim{number}" for number in range(agents)]
+        self._agents = {device: self._new_agent(device) for device in self.devices}
+        self.kills = Counter()
+
+    def _new_agent(self, device):
+        return MortalAgent(self._rng.choice(self._servers).url, device)
+
+    def submit(self, path, body):
+        """Keeps asking any server until one accepts a job, and returns the job's id."""
         while True:
-            assert time.monotonic() - began < timeout_s, "the run took too long"
+            assert time.monotonic() < self._deadline, "the run took too long"
+            url = random.choice(self._servers).url + path
             with suppress(httpx.TransportError):
-                response = http.post(
-                    random.choice(servers).url + path, json=body | {"space": SPACE.name}
-                )
+                response = self._http.post(url, json=body | {"space": SPACE.name})
                 assert response.status_code in (202, 404, 503), response.text
                 if response.status_code == 202:
                     return response.json()["id"]
             time.sleep(0.2)
 
-    def cause_faults():
-        while not calm.wait(rng.uniform(0.5, 1.5) * pause_s):
-            for at in rng.sample(range(agents), max(1, agents // 10)):
-                workers[at].kill()
-                workers[at] = MortalAgent(rng.choice(servers).url, workers[at].device)
-                kills["agents"] += 1
-            victim = (
-                postgres
-                if postgres and kills["servers"] > kills["database"]
-                else rng.choice(servers)
-            )
+    def cause_faults(self, calm, pause_s):
+        """Kills and replaces a tenth of the agents and a server or the database, until calm."""
+        while not calm.wait(self._rng.uniform(0.5, 1.5) * pause_s):
+            for device in self._rng.sample(self.devices, max(1, len(self.devices) // 10)):
+                self._agents[device].kill()
+                self._agents[device] = self._new_agent(device)
+                self.kills["agents"] += 1
+            is_databases_turn = self._postgres and self.kills["servers"] > self.kills["database"]
+            victim = self._postgres if is_databases_turn else self._rng.choice(self._servers)
             victim.kill()
             victim.start()
-            kills["database" if victim is postgres else "servers"] += 1
+            self.kills["database" if is_databases_turn else "servers"] += 1
 
-    def submit(numbered):
-        at, arch = numbered
-        return post(
-            "/benchmark", {"device": devices[at % len(devices)], "arch": str(arch), "visits": 2}
-        )
+    def close(self):
+        for each in (*self._agents.values(), *self._servers):
+            each.kill()
 
-    def count(query):
-        with suppress(sa.exc.OperationalError), database.read() as db:
-            return db.scalar(query)
 
-    database, faults = Database(database_url), threading.Thread(target=cause_faults)
+def fault_run(database_url, postgres, jobs, agents, seed=0, pause_s=3.0, timeout_s=300):
+    """Checks that no work is lost or doubled, and returns counts of what happened.
+
+    `postgres` is None for SQLite.
+    """
+    logging.getLogger("latlab.agent").setLevel(logging.ERROR)
+    began_s, calm = time.monotonic(), threading.Event()
+    lab = FaultyLab(database_url, postgres, agents, seed, timeout_s)
+    database = Database(database_url)
+
+    def benchmark(number, arch):
+        device = lab.devices[number % agents]
+        return lab.submit("/benchmark", {"device": device, "arch": str(arch), "visits": VISITS})
+
+    faults = threading.Thread(target=lab.cause_faults, args=(calm, pause_s))
     faults.start()
     try:
-        build = post("/tables", {"device": devices[0], "seconds": 60})
+        build = lab.submit("/tables", {"device": lab.devices[0], "seconds": 60})
         with ThreadPoolExecutor(4) as pool:
-            accepted = list(pool.map(submit, enumerate(SPACE.sample(jobs, seed))))
-        unfinished = sa.select(sa.func.count()).where(
-            schema.jobs.c.status.not_in(["done", "failed"])
-        )
-        until(lambda: time.sleep(0.5) or count(unfinished) == 0, timeout_s)
+            benchmarks = list(pool.map(benchmark, range(jobs), SPACE.sample(jobs, seed)))
+        until(lambda: _is_finished(database), timeout_s)
     finally:
         calm.set()
         faults.join()
-        for each in (*workers, *servers):
-            each.kill()
+        lab.close()
 
+    stored = _require_whole_results(database, build, benchmarks)
+    database.engine.dispose()
+    counts = {"jobs": jobs, "visits stored": stored, "s": round(time.monotonic() - began_s)}
+    return counts | {f"{name} killed": times for name, times in lab.kills.items()}
+
+
+def _is_finished(database):
+    time.sleep(0.5)
+    unfinished = sa.select(sa.func.count()).where(schema.jobs.c.status.not_in(["done", "failed"]))
+    with suppress(StorageError), database.read() as db:
+        return db.scalar(unfinished) == 0
+    return False
+
+
+def _require_whole_results(database, build, benchmarks):
+    """Asserts that each planned visit was stored exactly once, and returns their number."""
     with database.read() as db:
         results = dict(db.execute(sa.select(schema.jobs.c.id, schema.jobs.c.result)).all())
         stored = db.scalar(sa.select(sa.func.count()).select_from(schema.measurements))
         planned = db.scalar(sa.select(sa.func.sum(schema.jobs.c.total_items)))
-    database.engine.dispose()
-    assert all(
-        results[job][0]["latency_ms"] > 0 and results[job][0]["visits"] == 2 for job in accepted
-    )
+    for job in benchmarks:
+        (result,) = results[job]
+        assert result["latency_ms"] > 0 and result["visits"] == VISITS
     assert stored == planned and results[build]["table"]
-    return {
-        "jobs": len(accepted),
-        "visits stored": stored,
-        "s": round(time.monotonic() - began),
-    } | {f"{name} killed": times for name, times in kills.items()}
+    return stored

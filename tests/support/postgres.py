@@ -1,4 +1,4 @@
-"""A throwaway PostgreSQL on loopback."""
+"""Runs a throwaway PostgreSQL on loopback."""
 
 import os
 import secrets
@@ -15,11 +15,14 @@ import psutil
 
 
 def free_port():
+    """Returns a port on loopback that nothing listens on just now."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
 
 
 class Postgres:
+    """A server with its data in a folder. It can be killed and started again."""
+
     def __init__(self, programs, folder):
         self._programs, self._data, self.port = programs, folder / "data", free_port()
         self.password = secrets.token_hex(12)
@@ -36,6 +39,7 @@ class Postgres:
         return f"postgresql://latlab:{self.password}@127.0.0.1:{self.port}/{name}"
 
     def start(self):
+        """Starts the server, and returns once it accepts connections."""
         import psycopg
 
         command = [self._programs / "postgres", "-D", self._data, "-p", str(self.port)]
@@ -53,6 +57,7 @@ class Postgres:
         raise RuntimeError("PostgreSQL did not start")
 
     def kill(self):
+        """Ends all of the server's processes at once, as a power cut would."""
         self._process.suspend()
         for process in [*self._process.children(), self._process]:
             with suppress(psutil.NoSuchProcess):
@@ -64,6 +69,7 @@ class Postgres:
         self._process.wait()
 
     def new_database(self, name=None):
+        """Makes an empty database, and returns its URL."""
         import psycopg
 
         name = name or f"t{secrets.token_hex(6)}"
@@ -74,7 +80,7 @@ class Postgres:
 
 @contextmanager
 def postgres_server():
-    """None where PostgreSQL is not installed."""
+    """Runs a server for as long as the block does. It gives None if PostgreSQL is not installed."""
     found = shutil.which("initdb") or max(
         Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None
     )

@@ -1,0 +1,54 @@
+"""Reads the visits that jobs have made."""
+
+import sqlalchemy as sa
+from pydantic import TypeAdapter
+
+from latency_tables.building.visit_log import VisitRecord
+from latency_tables.building.work import Role
+from latency_tables.protocol.messages import KernelTime
+from profiler_server.storage.schema import items, jobs, measurements
+
+_KERNELS = TypeAdapter(list[KernelTime])
+_RECENT_JOBS, _RECENT_VISITS = 10, 100
+
+
+def visit_records(db: sa.Connection, job_id: str, with_kernels: bool = False) -> list[VisitRecord]:
+    """Returns the outcome of each of a job's visits. Reading the profiles' kernels takes longer."""
+    visit = (
+        sa.case((items.c.role == "profile", measurements.c.visit)) if with_kernels else sa.null()
+    )
+    outcome = measurements.c["latency_ms", "measured_at", "cost_s", "crowded", "error"]
+    query = (
+        sa.select(items.c.role, items.c.label, *outcome, visit.label("visit"))
+        .join_from(items, measurements)
+        .where(items.c.job_id == job_id)
+        .order_by(measurements.c.measured_at)
+    )
+    return [
+        VisitRecord(
+            role=row.role,
+            label=row.label,
+            ms=row.latency_ms,
+            at_s=row.measured_at,
+            cost_s=row.cost_s,
+            crowded=row.crowded,
+            error=row.error,
+            kernels=_KERNELS.validate_python(row.visit["kernels"] or []) if row.visit else (),
+        )
+        for row in db.execute(query.execution_options(yield_per=64))
+    ]
+
+
+def recent_visit_cost_s(db: sa.Connection, target_id: str, *roles: Role) -> float | None:
+    """Returns the mean cost of a target's latest visits in these roles, if it has made any."""
+    recent_jobs = sa.select(jobs.c.id).where(jobs.c.target_id == target_id)
+    recent_jobs = recent_jobs.order_by(jobs.c.created_at.desc()).limit(_RECENT_JOBS)
+    costs = db.scalars(
+        sa.select(measurements.c.cost_s)
+        .join_from(items, measurements)
+        .where(items.c.job_id.in_(recent_jobs), items.c.role.in_(roles))
+        .where(measurements.c.error.is_(None))
+        .order_by(items.c.id.desc())
+        .limit(_RECENT_VISITS)
+    ).all()
+    return sum(costs) / len(costs) if costs else None
