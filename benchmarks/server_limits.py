@@ -146,7 +146,10 @@ def _json_bodies(bench: _Bench) -> None:
     strings = {"space": SPACE.name, "arch": [f"{number:x}" for number in range(2_600_000)]}
     bench.post("2.6 million strings", "/benchmark", strings)
     bench.post(
-        "32 MB of text, 20 at once", "/latency", {"device": "sim", "arch": "x" * (2**25 - 50)}, 20
+        "32 MB of text, 20 at once",
+        "/latency",
+        {"device": "sim", "space": SPACE.name, "arch": "x" * (2**25 - 99)},
+        20,
     )
     bench.post("a body of 32 MB and 1 byte", "/latency", b" " * (MAX_BODY_BYTES + 1))
     bench.post("201 levels", "/latency", b"[" * 202 + b"]" * 202)

@@ -1,6 +1,8 @@
 """Runs the application: in the foreground for a lab, or in a thread for one command."""
 
+import ctypes
 import gc
+import platform
 import socket
 import sys
 import threading
@@ -21,6 +23,8 @@ log = escaping_logger("latlab.server")
 
 _SWITCH_INTERVAL_S = 0.001
 _STOP_PATIENCE_S = 20.0
+_M_MMAP_THRESHOLD = -3  # This is the number of one of glibc's settings for malloc.
+_OWN_MAPPING_BYTES = 2**20
 
 
 class _Server(uvicorn.Server):
@@ -71,11 +75,19 @@ def serve(
     listener, url = _listen(host, port)
     log.info("serving %s, %s", url, "without tokens" if lab.callers is None else "with tokens")
     server = _Server(lab)
+    _tune_process()
+    announce(url)
+    server.run([listener])
+
+
+def _tune_process() -> None:
+    """Sets up a process that does nothing but serve, so that it stays quick and small."""
     # With these, a busy thread or a garbage collection delays a lookup only briefly.
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     gc.freeze()
-    announce(url)
-    server.run([listener])
+    # By default, glibc keeps freed blocks of up to 32 MB, in a separate pool for each thread.
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _OWN_MAPPING_BYTES)
 
 
 @contextmanager

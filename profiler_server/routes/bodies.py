@@ -31,7 +31,7 @@ _DIGITS_ALIKE = bytes.maketrans(b"123456789.-+eE[:\t\r\n ", b"00000000000000,,,,
 _MEMORY_FOR_BODIES = 220 * 2**20
 _SMALL_BODY_MEMORY, _LARGE_BODY_MEMORY = 2**20, 2**24
 _SPOOLED_BYTES = 2**18
-_PAUSE_BEFORE_PARSING_S = 0.02
+_PAUSE_S = 0.05
 _FORM_OVERHEAD_BYTES = 2**16
 
 
@@ -86,7 +86,7 @@ class BodyMemory:
 
     def __init__(self) -> None:
         self._used = 0
-        self._freed = asyncio.Event()
+        self._freed, self._next_to_parse = asyncio.Event(), asyncio.Lock()
 
     @asynccontextmanager
     async def holding(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
@@ -113,13 +113,18 @@ class BodyMemory:
         self._used += size
         try:
             # Parsing holds up the event loop, so quick requests get their turn between two bodies.
-            await asyncio.sleep(_PAUSE_BEFORE_PARSING_S)
+            async with self._next_to_parse:
+                await asyncio.sleep(_PAUSE_S if size > _LARGE_BODY_MEMORY else 0)
             yield
         finally:
-            if size > _LARGE_BODY_MEMORY:
-                gc.collect()  # An error's traceback can hold the parsed body in a cycle.
-            self._used -= size
-            self._freed.set()
+            # The request's task still refers to the body, until it next gives way to the loop.
+            asyncio.get_running_loop().call_later(_PAUSE_S, self._release, size)
+
+    def _release(self, size: int) -> None:
+        if size > _LARGE_BODY_MEMORY:
+            gc.collect()  # An error's traceback can hold the parsed body in a cycle.
+        self._used -= size
+        self._freed.set()
 
 
 def limited_to_body(request: Request) -> Request:

@@ -13,7 +13,7 @@ from pfnas_client import Client
 from pfnas_client.embedded import private_server
 from profiler_server import serving, tokens
 from profiler_server.storage.database import Database
-from tests.support import simulated
+from tests.support import models, simulated
 from tests.support.processes import until
 from tests.support.tables import document_of
 
@@ -121,3 +121,25 @@ def test_schemathesis_finds_no_server_error(http, url, table, tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stdout[-6000:]
     assert 'status="500"' not in http.get("/metrics").text
+
+
+def test_an_agent_downloads_only_what_an_open_job_of_its_device_names(location, http, url):
+    with Database(location).write() as db:
+        made = {name: tokens.create(db, name, name, time.time()) for name in "ab"}
+        client = Client(url, tokens.create(db, "me", None, time.time()))
+        made["me"] = tokens.create(db, "me-too", None, time.time())
+    headers = {name: {"Authorization": f"Bearer {token}"} for name, token in made.items()}
+    until(lambda: http.get("/devices").status_code == 401)
+    for device in "ab":
+        http.post("/agent/targets", json=registration(device), headers=headers[device])
+    model = client.upload_model(models.residual().SerializeToString())
+
+    def statuses():
+        path = f"/agent/models/{model}"
+        return [http.get(path, headers=headers[device]).status_code for device in "ab"]
+
+    assert statuses() == [403, 403]
+    job = http.post("/benchmark", json={"device": "a", "model": model}, headers=headers["me"])
+    assert statuses() == [200, 403]
+    client.cancel(job.json()["id"])
+    assert statuses() == [403, 403]

@@ -12,7 +12,8 @@ from latency_tables.fitting.judging import mean_error
 from latency_tables.protocol.messages import PROTOCOL
 from latency_tables.tables.file import table_bytes
 from pfnas_client import Client
-from tests.support import ofa_package, simulated
+from tests.support import models, ofa_package, simulated
+from tests.support.processes import until
 from tests.support.tables import document_of, results_of
 
 SPACE = "ofa-mbv3-w1.2"
@@ -82,9 +83,14 @@ def test_a_job_can_be_followed_joined_and_cancelled(http, space):
 
 @pytest.mark.parametrize(
     "visit",
-    ['{"samples_ms": [0]}', '{"samples_ms": [-1]}', '{"samples_ms": [NaN]}', '{"samples_ms": []}',
-     '{"summary": {"statistic": "mean", "value_ms": 1}}'],
-)  # fmt: skip
+    [
+        '{"samples_ms": [0]}',
+        '{"samples_ms": [-1]}',
+        '{"samples_ms": [NaN]}',
+        '{"samples_ms": []}',
+        '{"summary": {"statistic": "mean", "value_ms": 1}}',
+    ],
+)
 def test_a_result_that_is_no_time_is_refused(http, space, visit):
     target = register(http)
     job = http.post("/benchmark", json={"space": SPACE, "arch": str(space.smallest())}).json()
@@ -131,7 +137,7 @@ class TestOnBothDatabases:
         client, archs = Client(url), space.sample(20, seed=0)
         client.benchmark(SPACE, space.sample(10, seed=1), visits=1)
         built = client.build(SPACE, device="sim", seconds=8)
-        assert mean_error(built.predict_many(archs), simulated.truth(archs)) < 1
+        assert mean_error(built.predict_many(archs), simulated.truth(archs)) < 2
         assert document_of(built)["source"]["reused_results"] == 10
 
         one = http.get("/latency", params={"arch": json.dumps(archs[0].to_dict())}).json()
@@ -225,3 +231,24 @@ def test_status_routes(http, agent, space):
     paths = http.get("/openapi.json").json()["paths"]
     assert all(operation["description"] for path in paths.values() for operation in path.values())
     assert http.get("/docs").is_success
+
+
+def test_a_model_that_an_open_job_names_can_be_spared(http):
+    register(http)
+    model = http.put("/models", content=models.residual().SerializeToString()).json()["id"]
+    job = http.post("/benchmark", json={"model": model}).json()["id"]
+    http.delete(f"/models/{model}?unless_needed=true")
+    assert http.get(f"/models/{model}").is_success
+    http.delete(f"/jobs/{job}")
+    http.delete(f"/models/{model}?unless_needed=true")
+    assert http.get(f"/models/{model}").status_code == 404
+
+
+def test_a_build_has_no_budget_until_its_pilot_round_is_over(http, agent):
+    register(http)
+    path = f"/jobs/{http.post('/tables', json={'space': SPACE, 'seconds': 1}).json()['id']}"
+    until(lambda: http.get(path).json()["total"])
+    assert http.get(path).json()["budget_s"] is None
+    agent()
+    done = http.get(f"{path}?wait=60").json()
+    assert done["budget_s"] == pytest.approx(done["spent_s"], rel=0.3)

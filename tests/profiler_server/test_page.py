@@ -54,6 +54,14 @@ def test_the_page_shows_the_lab_prices_an_arch_and_exports(page, url, agent, tab
     page.screenshot(path=tmp_path / "page.png", full_page=True)
 
 
+def test_the_page_shows_a_tables_warnings(page, url, http, table):
+    document = document_of(table)
+    document["error"]["warnings"] = ["The device slowed down halfway."]
+    http.put("/tables", json=document)
+    page.goto(url)
+    expect(page.locator("#detail-error")).to_contain_text("The device slowed down halfway.")
+
+
 def test_the_page_asks_for_a_token_where_one_is_needed(page, url, http, location):
     with Database(location).write() as db:
         token = tokens.create(db, "me", None, time.time())
