@@ -30,7 +30,8 @@ def write_lease(stores: Stores, request: LeaseRequest, job_id: str, lease_s: flo
     items, chars = [], 0
     for item_id, work in leased.work.items():
         items.append(work.item(item_id, registered.target, space))
-        chars += len(items[-1].model_dump_json())
+        if leased.job.space_id:  # Only the nets of a user's own space can be that long.
+            chars += len(items[-1].model_dump_json())
         if chars > _FULL_LEASE_CHARS:
             break
     return Lease(token=leased.token, lease_s=lease_s, items=items).model_dump_json().encode()

@@ -19,6 +19,7 @@ from profiler_server import agent_work, devices
 from profiler_server.lab import Options
 from profiler_server.routes import targets
 from profiler_server.serving import running
+from tests.profiler_server.test_table_choice import WIDE
 from tests.support import simulated
 from tests.support.processes import until
 
@@ -119,11 +120,11 @@ def test_a_net_that_the_server_will_not_write_is_a_failure_of_that_net(url, spac
 
 
 def test_a_lease_that_would_be_too_long_is_cut_and_the_rest_is_handed_back(
-    url, agent, space, monkeypatch
+    url, agent, monkeypatch
 ):
     monkeypatch.setattr(agent_work, "_FULL_LEASE_CHARS", 1)
     device = agent()
-    assert Client(url).benchmark(space, [space.smallest()], visits=12)[0]["visits"] == 12
+    assert Client(url).benchmark(WIDE, [WIDE.smallest()], visits=12)[0]["visits"] == 12
     assert device.visits == 12
 
 
