@@ -1,8 +1,10 @@
 """Regression trees as a table file holds them, and their evaluation with NumPy alone."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from latency_tables.base.arrays import Floats
 from latency_tables.kernels.features import columns_of
@@ -11,6 +13,9 @@ LEAF = -1
 MAX_DEPTH = 12
 
 _KERNELS_AT_ONCE = 256  # The paths of this many kernels through every tree fit in the cache.
+
+LongList = list[Any]
+"""A list of numbers. A table has so many that `Forest` checks them with NumPy, all at once."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,9 +30,9 @@ class Trees:
     """The names of the features that the trees test."""
     roots: list[int] = field(default_factory=list)
     """The node at which each tree starts."""
-    splits: list[int] = field(default_factory=list)
+    splits: LongList = field(default_factory=list)
     """The index in `features` that a node tests, or LEAF."""
-    values: list[float] = field(default_factory=list)
+    values: LongList = field(default_factory=list)
     """A leaf's prediction, or else a threshold. A kernel above the threshold goes to the right."""
 
 
@@ -36,9 +41,9 @@ class Forest:
 
     def __init__(self, trees: Trees) -> None:
         """Raises a ValueError if the trees are malformed or need an unknown feature."""
-        splits = np.array(trees.splits, dtype=np.intp)
+        splits = _as_array(trees.splits, np.intp)
         self._roots = np.array(trees.roots, dtype=np.intp)
-        self._values = np.array(trees.values, dtype=float)
+        self._values = _as_array(trees.values, np.float64)
 
         # Before a node's left child come its own tree's root, the earlier trees' roots, and the
         # two children of each earlier split.
@@ -78,3 +83,15 @@ class Forest:
             goes_right = values.take(row_starts + columns) > self._values[nodes]
             nodes = np.where(is_split, self._left[nodes] + goes_right, nodes)
         return self._values[nodes]
+
+
+def _as_array(numbers: LongList, dtype: type[np.generic]) -> NDArray[Any]:
+    """Returns a list as an array, or raises a ValueError unless it holds only such numbers."""
+    array = np.array(numbers, dtype=None if numbers else dtype)
+    if (
+        array.ndim != 1
+        or not np.can_cast(array.dtype, dtype, "same_kind")
+        or not np.isfinite(array).all()
+    ):
+        raise ValueError("its trees are malformed")
+    return array.astype(dtype)

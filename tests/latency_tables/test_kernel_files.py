@@ -99,6 +99,15 @@ def test_a_damaged_table_is_refused_or_still_gives_a_positive_number(files, vers
         assert "damaged" in str(error) or "cannot price" in str(error)
 
 
+@pytest.mark.parametrize("junk", [None, "1", [1]])
+@pytest.mark.parametrize("name", ["splits", "values"])
+def test_a_tree_with_anything_but_its_numbers_is_refused(ops, name, junk):
+    document = document_of(ops)
+    document["rows"][0]["trees"][name][1] = junk
+    with pytest.raises(InputError, match="damaged"):
+        parse_table(json.dumps(document))
+
+
 def test_a_rule_that_would_never_end_is_refused(ops):
     document = document_of(ops)
     loop = {"condition": "dense", "if_true": 0, "if_false": 0}
