@@ -141,12 +141,12 @@ def test_check_and_the_picture_take_a_kernel_table(lab, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("runtime", ["onnxruntime", "tflite"])
-def test_a_build_on_a_real_runtime_learns_its_fusions_and_covers_a_model(runtime, tmp_path):
+@pytest.mark.parametrize(("runtime", "seconds"), [("onnxruntime", 14), ("tflite", 1)])
+def test_a_real_runtimes_fusions_are_learned_and_a_model_is_covered(runtime, seconds, tmp_path):
     model_format = "onnx" if runtime == "onnxruntime" else runtime
     small = get_space("cnas-small").smallest().network()
     quantised = model_bytes(small, model_format, precision="int8")
-    plain = models.residual("40,72").SerializeToString()
+    plain = models.residual("24,40").SerializeToString()
     if runtime == "tflite":
         plain = model_bytes(get_space("fbnet").sample(1, seed=0)[0].network(), "tflite")
     with (
@@ -156,7 +156,7 @@ def test_a_build_on_a_real_runtime_learns_its_fusions_and_covers_a_model(runtime
         Client(url) as client,
     ):
         with mock.patch("secrets.randbits", return_value=1):  # This gives the same nets each time.
-            table = client.build("ops", seconds=14, cover=[quantised])
+            table = client.build("ops", seconds=seconds, cover=[quantised])
         with pytest.raises(NotCoveredError, match="int8"):
             client.table(table.source.extends).predict(quantised)
         for content in (plain, quantised):
