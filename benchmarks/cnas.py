@@ -18,7 +18,7 @@ from latency_tables import get_space
 from latency_tables.exchange.records import read_records
 from latency_tables.fitting.judging import kendall_tau
 from pfnas_client import cnas
-from pfnas_client.search.accuracy import SourceOptions, open_accuracy
+from pfnas_client.search.sources import SourceOptions, open_accuracy
 from pfnas_client.training import run
 from pfnas_client.training.checkpoints import read_checkpoint
 
@@ -31,7 +31,7 @@ def hypervolume(seeds: int) -> None:
     worst = open_accuracy(predictor(), table.space)(sample).min()
     volume = HV(ref_point=np.array([-worst, 1.1 * limits.phi(sample).max()]))
 
-    def after(outcome: cnas.Outcome, count: int) -> float:
+    def after(outcome: cnas.History, count: int) -> float:
         nets, accuracy = (each[:count] for each in outcome.scored())
         return float(volume(np.column_stack([-accuracy, limits.phi(nets)])[limits.feasible(nets)]))
 
@@ -45,7 +45,7 @@ def hypervolume(seeds: int) -> None:
             "paper's settings, 340": goal,
             "default, 170": after(ours, 170),
             "evaluations to match": next((n for n in range(1, 171) if after(ours, n) >= goal), 999),
-            "slowest round s": max(each["seconds"] for each in ours.rounds + theirs.rounds),
+            "slowest round s": max(each.seconds for each in ours.rounds + theirs.rounds),
         })  # fmt: skip
     show(
         [
@@ -66,7 +66,7 @@ def feasible() -> None:
         outcome = cnas.search(limits, str(source), method=method)
         runs[method], slowest[method] = (
             outcome.scored()[0],
-            max(r["seconds"] for r in outcome.rounds),
+            max(r.seconds for r in outcome.rounds),
         )
     for name, nets in runs.items():
         distinct = len(set(space.texts(nets[limits.feasible(nets)])))

@@ -1,8 +1,8 @@
-"""Adaptive switching: each round, the accuracy predictor that ranks best in cross-validation."""
+"""Adaptive switching: picks the accuracy predictor that ranks best in cross-validation."""
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from scipy.interpolate import RBFInterpolator
@@ -16,46 +16,73 @@ from latency_tables.base.arrays import Floats
 from latency_tables.fitting.judging import kendall_tau
 
 Predict = Callable[[Floats], Floats]
+"""Takes a row of features for each net, and returns a prediction for each."""
+Fit = Callable[[Floats, Floats], Predict]
 
 _FOLDS = 5
-_MAX_POINTS = 500  # the latest; keeps a round's time bounded
+_MAX_NETS = 500  # Only the latest nets are used, which bounds the time of a round.
 
 
-def _rbf(x: Floats, y: Floats) -> Predict:
-    # A linear tail would need more nets than there are features.
-    return RBFInterpolator(x, y, kernel="cubic", degree=-1, smoothing=1.0)
+class Surrogate(NamedTuple):
+    """A fitted predictor of accuracy."""
+
+    name: str
+    kendall_tau: float
+    """The mean over the folds."""
+    predict: Predict
 
 
-def _learner(make: Callable[[], Any]) -> Callable[[Floats, Floats], Predict]:
-    return lambda x, y: make().fit(x, y).predict
+def _fit_gaussian_process(features: Floats, targets: Floats) -> Predict:
+    kernel = 0.01 * kernels.DotProduct(10) + 1.0 * kernels.RBF(12)
+    model = GaussianProcessRegressor(kernel, alpha=0.01, optimizer=None)
+    predict: Predict = model.fit(features, targets).predict
+    return predict
 
 
-_KERNEL = 0.01 * kernels.DotProduct(10) + 1.0 * kernels.RBF(12)
-SURROGATES: dict[str, Callable[[Floats, Floats], Predict]] = {
-    "gp": _learner(lambda: GaussianProcessRegressor(_KERNEL, alpha=0.01, optimizer=None)),
-    "rbf": _rbf,
-    "trees": _learner(lambda: ExtraTreesRegressor(30, max_features=0.3, random_state=0)),
-    "mlp": _learner(
-        lambda: MLPRegressor(
-            hidden_layer_sizes=(32,), solver="lbfgs", alpha=0.3, max_iter=60, random_state=0
-        )
-    ),
+def _fit_radial_basis(features: Floats, targets: Floats) -> Predict:
+    # It has no polynomial tail, because a linear one needs more nets than there are features.
+    return RBFInterpolator(features, targets, kernel="cubic", degree=-1, smoothing=1.0)
+
+
+def _fit_trees(features: Floats, targets: Floats) -> Predict:
+    model = ExtraTreesRegressor(30, max_features=0.3, random_state=0)
+    predict: Predict = model.fit(features, targets).predict
+    return predict
+
+
+def _fit_perceptron(features: Floats, targets: Floats) -> Predict:
+    model = MLPRegressor(
+        hidden_layer_sizes=(32,), solver="lbfgs", alpha=0.3, max_iter=60, random_state=0
+    )
+    predict: Predict = model.fit(features, targets).predict
+    return predict
+
+
+_CANDIDATES: dict[str, Fit] = {
+    "gp": _fit_gaussian_process,
+    "rbf": _fit_radial_basis,
+    "trees": _fit_trees,
+    "mlp": _fit_perceptron,
 }
 
 
-def best_surrogate(x: Floats, y: Floats) -> tuple[str, float, Predict]:
-    """Its name, its mean Kendall's tau, and itself. The score is the mean less the spread."""
-    x, y = x[-_MAX_POINTS:].astype(float), y[-_MAX_POINTS:]
-    centre, scale = y.mean(), y.std() or 1.0
-    y = (y - centre) / scale
-    folds = list(KFold(min(_FOLDS, len(y) // 2), shuffle=True, random_state=0).split(x))
+def best_surrogate(features: Floats, accuracy: Floats) -> Surrogate:
+    """Returns the predictor whose Kendall's tau has the highest mean less standard deviation."""
+    features, accuracy = features[-_MAX_NETS:].astype(float), accuracy[-_MAX_NETS:]
+    centre, scale = accuracy.mean(), accuracy.std() or 1.0
+    targets = (accuracy - centre) / scale
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        taus = {
-            name: np.array(
-                [kendall_tau(fit(x[rest], y[rest])(x[held]), y[held]) for rest, held in folds]
-            )
-            for name, fit in SURROGATES.items()
-        }
-        name = max(taus, key=lambda each: taus[each].mean() - taus[each].std())
-        predict = SURROGATES[name](x, y)
-    return name, float(taus[name].mean()), lambda features: centre + scale * predict(features)
+        taus = {name: _cross_validate(fit, features, targets) for name, fit in _CANDIDATES.items()}
+        best = max(taus, key=lambda name: taus[name].mean() - taus[name].std())
+        predict = _CANDIDATES[best](features, targets)
+    return Surrogate(best, float(taus[best].mean()), lambda rows: centre + scale * predict(rows))
+
+
+def _cross_validate(fit: Fit, features: Floats, targets: Floats) -> Floats:
+    """Returns Kendall's tau on each fold."""
+    folds = KFold(min(_FOLDS, len(targets) // 2), shuffle=True, random_state=0)
+    taus = []
+    for fitted, held_out in folds.split(features):
+        predict = fit(features[fitted], targets[fitted])
+        taus.append(kendall_tau(predict(features[held_out]), targets[held_out]))
+    return np.array(taus)

@@ -1,4 +1,4 @@
-"""PFNAS: train once, then get a net for any budget."""
+"""PFNAS, or Pareto-frontier-aware search: train once, and then get a net for any budget."""
 
 from latency_tables.base.extras import require
 

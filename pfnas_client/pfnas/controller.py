@@ -1,4 +1,8 @@
-"""The policy: an LSTM that makes a space's decisions one by one, given a budget."""
+"""The policy: an LSTM that makes a space's decisions one by one, given a budget.
+
+It has a learned embedding for each of a few budgets, which are called anchors. Any other budget
+gets a blend of the embeddings of the two anchors around it.
+"""
 
 import numpy as np
 import torch
@@ -10,65 +14,89 @@ from latency_tables.spaces.space import Space
 from pfnas_client.search.features import decision_sizes, decisions
 
 _WIDTH = 64
-_DIRECT_GAIN = 8.0  # lets the direct terms learn faster than the LSTM at one learning rate
+_DIRECT_GAIN = 8.0  # This lets the direct terms learn faster than the LSTM, at one learning rate.
+_IMPOSSIBLE_LOGIT = -1e9
 
 
-def blend(anchors: list[float], budgets: Floats) -> Tensor:
-    """Budgets x anchors: one-hot at an anchor, and linear between two."""
+def anchor_weights(anchors: list[float], budgets: Floats) -> Tensor:
+    """Returns a row for each budget. It is one-hot at an anchor, and linear between two."""
     columns = [np.interp(budgets, anchors, row) for row in np.eye(len(anchors))]
     return torch.from_numpy(np.column_stack(columns)).float()
 
 
 class Controller(nn.Module):
-    """In the paper's, the budget is only the first input. A `direct` one has it at every step."""
+    """Draws nets for budgets.
+
+    In the paper's controller, the budget's embedding is only the first input. A `direct` one adds
+    it to every input, and also learns a term for each anchor that goes straight to the logits.
+
+    Saved controllers depend on the names of the parameters.
+    """
 
     def __init__(self, space: Space, anchors: list[float], direct: bool) -> None:
         super().__init__()
         self.space, self.anchors, self._direct = space, anchors, direct
-        sizes = decision_sizes(space)
-        # The resolution, then the choices in the order that the network uses them.
-        used = (lookup.variable for slot in space.slots for lookup in reversed(slot.lookups))
-        self.order = list(dict.fromkeys([len(sizes) - 1, *used, *range(len(sizes))]))
-        sizes = sizes[self.order]
+        self.order = _decision_order(space)
+        """The column of an encoded net that each step decides."""
+        sizes = decision_sizes(space)[self.order]
         steps, options = len(sizes), int(sizes.max())
-        self._absent = torch.from_numpy(np.arange(options) >= sizes[:, None]) * -1e9
+        self._mask = torch.from_numpy(np.arange(options) >= sizes[:, None]) * _IMPOSSIBLE_LOGIT
         self._first_token = torch.arange(steps) * options
+
         self.budgets = nn.Parameter(torch.randn(len(anchors), _WIDTH) * (0.1 if direct else 1))
+        """The embedding of each anchor."""
         self.tokens = nn.Embedding(steps * options, _WIDTH)
+        """The embedding of each option of each step, which is the next step's input."""
         self.lstm = nn.LSTM(_WIDTH, _WIDTH)
         self.heads = nn.Parameter(torch.zeros(steps, _WIDTH, options))
+        """For each step, the map from the LSTM's output to the logits."""
         self.leanings = nn.Parameter(
             torch.zeros(len(anchors), steps, options), requires_grad=direct
         )
-
-    def _conditioned(self, budgets: Floats) -> tuple[Tensor, Tensor]:
-        mix = blend(self.anchors, budgets)
-        leaning = torch.einsum("bk,kso->sbo", mix, self.leanings) * _DIRECT_GAIN
-        return mix @ self.budgets, leaning + self._absent[:, None]
+        """The direct terms: how far each anchor leans towards each option."""
 
     @torch.no_grad()
     def sample(self, budgets: Floats, rng: np.random.Generator) -> Encoded:
-        """One net for each budget, with no masking and no rejection."""
-        budget, bias = self._conditioned(budgets)
+        """Returns one net for each budget. Nothing checks that a net meets its budget."""
+        embedding, bias = self._condition_on(budgets)
+        # With Gumbel noise on the logits, their argmax is a draw from their softmax.
         bias = bias + torch.from_numpy(rng.gumbel(size=bias.shape)).float()
-        x, picks = budget, []
-        state = (torch.zeros_like(x), torch.zeros_like(x))
+        inputs, picks = embedding, []
+        hidden, cell = torch.zeros_like(inputs), torch.zeros_like(inputs)
         for step in range(len(self.order)):
-            state = torch.lstm_cell(x, state, *self.lstm.parameters())
-            picks.append(torch.addmm(bias[step], state[0], self.heads[step]).argmax(dim=1))
-            x = self.tokens.weight[picks[-1] + self._first_token[step]]
-            x = x + budget if self._direct else x
+            hidden, cell = torch.lstm_cell(inputs, (hidden, cell), *self.lstm.parameters())
+            picks.append(torch.addmm(bias[step], hidden, self.heads[step]).argmax(dim=1))
+            inputs = self.tokens.weight[picks[-1] + self._first_token[step]]
+            if self._direct:
+                inputs = inputs + embedding
         nets = np.empty((len(budgets), len(picks)), np.int16)
         nets[:, self.order] = torch.stack(picks, dim=1).numpy()
         nets[:, -1] = np.array(self.space.resolutions)[nets[:, -1]]
         return nets
 
     def forward(self, nets: Encoded, budgets: Floats) -> tuple[Tensor, Tensor]:
-        """Steps x nets: the log-probability of each decision made, and each step's entropy."""
-        budget, bias = self._conditioned(budgets)
+        """Returns each decision's log-probability and each step's entropy, both as steps x nets."""
+        embedding, bias = self._condition_on(budgets)
         picks = torch.from_numpy(decisions(self.space, nets)[:, self.order].T)
-        later = self.tokens((picks + self._first_token[:, None])[:-1])
-        hidden = self.lstm(torch.cat([budget[None], later + budget if self._direct else later]))[0]
-        # The options go first: a softmax over a short last axis is slow.
-        logs = torch.baddbmm(bias, hidden, self.heads).permute(2, 0, 1).contiguous().log_softmax(0)
-        return logs.gather(0, picks[None])[0], -(logs.exp() * logs).sum(0)
+        later_inputs = self.tokens((picks + self._first_token[:, None])[:-1])
+        if self._direct:
+            later_inputs = later_inputs + embedding
+        hidden, _ = self.lstm(torch.cat([embedding[None], later_inputs]))
+        # The options become the first axis, because a softmax over a short last axis is slow.
+        logits = torch.baddbmm(bias, hidden, self.heads).permute(2, 0, 1).contiguous()
+        log_probabilities = logits.log_softmax(0)
+        of_picks = log_probabilities.gather(0, picks[None])[0]
+        return of_picks, -(log_probabilities.exp() * log_probabilities).sum(0)
+
+    def _condition_on(self, budgets: Floats) -> tuple[Tensor, Tensor]:
+        """Returns each budget's embedding, and what to add to its logits at each step."""
+        weights = anchor_weights(self.anchors, budgets)
+        direct_terms = torch.einsum("bk,kso->sbo", weights, self.leanings) * _DIRECT_GAIN
+        return weights @ self.budgets, direct_terms + self._mask[:, None]
+
+
+def _decision_order(space: Space) -> list[int]:
+    """Returns the resolution's column, and then the choices' in the order that a net uses them."""
+    resolution = len(space.choices.sizes)
+    used = (lookup.variable for slot in space.slots for lookup in reversed(slot.lookups))
+    return list(dict.fromkeys([resolution, *used, *range(resolution)]))

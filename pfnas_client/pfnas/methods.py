@@ -1,9 +1,9 @@
-"""PFNAS from start to end, and the searches it is compared with."""
+"""PFNAS from start to end, and the searches that it is compared with."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
 from decimal import ROUND_CEILING, Context
-from functools import partial
 
 import numpy as np
 import torch
@@ -14,97 +14,87 @@ from latency_tables.base.arrays import Floats
 from latency_tables.errors import InputError, listing
 from latency_tables.spaces.choices import Encoded
 from latency_tables.spaces.space import Space
-from latency_tables.tables.block_table import Table
-from pfnas_client.pfnas import training
+from latency_tables.tables.interface import LatencyTable
 from pfnas_client.pfnas.controller import Controller
 from pfnas_client.pfnas.evaluator import Evaluator
 from pfnas_client.pfnas.frontier import BUDGET_KEYS, Frontier
-from pfnas_client.search.accuracy import Accuracy, Score, Source, open_accuracy
-from pfnas_client.search.costs import Cost
-from pfnas_client.search.evolution import Triplets, evolve, scored
+from pfnas_client.pfnas.policy_gradient import (
+    Reward,
+    ShowShare,
+    train_on_reward,
+    train_with_feedback,
+)
+from pfnas_client.progress import ShowProgress, show_nothing
+from pfnas_client.search.accuracy import Accuracy
+from pfnas_client.search.costs import CostFunction
+from pfnas_client.search.evolution import evolve
+from pfnas_client.search.sources import AccuracySource, open_accuracy
+from pfnas_client.search.triplets import ScoreNets, Triplets, scored
+from pfnas_client.training.threads import torch_threads
 
 METHODS = ("refined", "paper", "multi-objective", "random", "evolution")
+DEFAULT_SAMPLES, DEFAULT_STEPS, DEFAULT_BUDGET_COUNT = 16_000, 900, 5
 MIN_SAMPLES, MAX_SAMPLES, MAX_BUDGETS = 20, 1_000_000, 64
-STEPS = 900
-_EXPONENT = -0.07  # MnasNet's
-_MIN_ANCHORS = 9
 
-Progress = Callable[[float, str], None]
+_MNASNET_EXPONENT = -0.07
+_ENTROPY_PER_SPREAD = 0.03  # The multi-objective reward is on the scale of the accuracies.
+_MIN_ANCHORS = 9
+_STEPS_PER_GENERATION, _EVOLUTION_ROUNDS = 6, 4
+_SAMPLING_ENDS, _TRAINING_ENDS = 0.1, 0.85  # These are shares of the progress bar.
 
 
 def search(
-    table: Table | Space,
-    accuracy: Source | Accuracy,
+    table: LatencyTable | Space,
+    accuracy: AccuracySource | Accuracy,
     budgets: Iterable[float] | None = None,
     *,
     budget_in: str = "latency",
     resolutions: Iterable[int] | None = None,
     method: str = "refined",
     per_budget: bool = False,
-    samples: int = 16_000,
+    samples: int = DEFAULT_SAMPLES,
     triplets: Triplets | None = None,
-    steps: int = STEPS,
+    steps: int = DEFAULT_STEPS,
     seed: int = 0,
-    progress: Progress = lambda share, note: None,
+    progress: ShowProgress = show_nothing,
 ) -> Frontier:
-    """A space does in place of a table for budgets in `macs` or `memory`.
+    """Searches a table's space, and returns a frontier that answers any budget.
 
-    `triplets` are measured nets to learn from, in place of `samples` random ones.
+    For budgets in `macs` or `memory`, a space will do in the place of a table. `triplets` are
+    measured nets to learn from, in the place of `samples` random ones.
     """
-    if not isinstance(table, Table | Space):
-        raise InputError("a kernel table needs a space to search: pass table.on(space)")
-    space = (table.space if isinstance(table, Table) else table).at(resolutions)
-    cost = Cost(space, table if isinstance(table, Table) else None, budget_in)
-    wanted = list(map(float, () if budgets is None else budgets))
-    check_settings(cost, wanted, method, per_budget, samples)
-    source = accuracy if isinstance(accuracy, Accuracy) else open_accuracy(accuracy, space)
-    rng = np.random.default_rng(seed)
+    cost = _cost_function(table, resolutions, budget_in)
+    wanted = [] if budgets is None else list(map(float, budgets))
+    check_settings(budget_in, wanted, method, per_budget, samples)
+    cost.require_reachable(wanted)
+    source = open_accuracy(accuracy, cost.space)
+    # The search's own products are small, and its threads would stall on a busy machine. A source
+    # that is not cheap may well train a net, so it keeps the threads.
+    score = source if source.cheap else torch_threads(torch.get_num_threads())(source)
+    run = _Run(cost, score, source.cheap, steps, np.random.default_rng(seed), progress)
 
-    # The products are small, and threads that wait for one another stall on a busy machine.
-    with torch.random.fork_rng(devices=[]), threadpool_limits(1, "blas"), _threads(1) as usual:
+    with torch.random.fork_rng(devices=[]), threadpool_limits(1, "blas"), torch_threads(1):
         torch.manual_seed(seed)
-        if not source.cheap:  # it may well train a net
-            source = Accuracy(space, _threads(usual)(source), cheap=False)
-        if triplets is None:
-            triplets = _gathered(cost, source, samples, rng, progress)
-        triplets = triplets.take(np.isin(triplets.nets[:, -1], space.resolutions))
-        if not len(triplets.cost):
-            raise InputError(f"no measured net is at {listing(space.resolutions)} px")
-        wanted = wanted or _spread(triplets.cost, float(cost(cost.ends)[0]))
-        known = scored(cost.ends, cost, source).plus(triplets._replace(cost=cost(triplets.nets)))
-        known = known.take(np.isfinite(known.cost))
-        frontier = Frontier(cost, wanted, method, known.front(), seed)
-        frontier.accuracy, frontier.random_sample = source, triplets
-
-        anchors = sorted(set(wanted))
-        groups = [[anchor] for anchor in anchors] if per_budget else [anchors]
-        for number, group in enumerate(groups if method not in ("random", "evolution") else []):
-            tick = partial(_tick, progress, number, len(groups))
-            if method == "refined":
-                known = _train_ours(frontier, group, known, source, steps, rng, tick)
-            else:
-                _train_theirs(frontier, group, triplets, source, steps, rng, tick)
+        sample = run.draw_sample(samples) if triplets is None else _within(cost.space, triplets)
+        wanted = wanted or _default_budgets(sample.cost, cost.lowest)
+        known = run.price(sample)
+        controllers = []
+        if method == "refined":
+            controller, known = run.train_refined(sorted(set(wanted)), known)
+            controllers = [controller]
+        elif method in ("paper", "multi-objective"):
+            controllers = run.train_baseline(method, sorted(set(wanted)), per_budget, sample)
         if method in ("refined", "evolution"):
-            progress(0.85, "evolving the best nets")
-            frontier.known = _refined(known, cost, source, wanted, max(4, steps // 6), rng)
-    return frontier
-
-
-@contextmanager
-def _threads(count: int) -> Iterator[int]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield before
-    finally:
-        torch.set_num_threads(before)
+            known = run.evolve_front(known, wanted)
+    return Frontier(cost, wanted, method, known.front(), seed, controllers, source, sample)
 
 
 def check_settings(
-    cost: Cost, budgets: list[float], method: str, per_budget: bool, samples: int
+    budget_in: str, budgets: list[float], method: str, per_budget: bool, samples: int
 ) -> None:
-    if cost.kind not in BUDGET_KEYS:
-        raise InputError(f"a budget is in {listing(BUDGET_KEYS)}, not in {cost.kind}")
+    """Raises an InputError for settings that `search` does not take. It needs no table."""
+    if budget_in not in BUDGET_KEYS:
+        raise InputError(f"a budget is in {listing(BUDGET_KEYS)}, not in {budget_in}")
     if method not in METHODS:
         raise InputError(f"unknown method {method!r}; there are {listing(METHODS)}")
     if per_budget and method not in ("paper", "multi-objective"):
@@ -113,95 +103,142 @@ def check_settings(
         raise InputError(
             f"give {MIN_SAMPLES} to {MAX_SAMPLES:,} samples, and up to {MAX_BUDGETS} budgets"
         )
-    cost.require_reachable(budgets)
 
 
-def _tick(progress: Progress, number: int, count: int, share: float) -> None:
-    progress(0.1 + 0.75 * (number + share) / count, "training the controller")
+def _cost_function(
+    table: LatencyTable | Space, resolutions: Iterable[int] | None, budget_in: str
+) -> CostFunction:
+    if isinstance(table, Space):
+        return CostFunction(table.at(resolutions), None, budget_in)
+    if table.own_space is None:
+        raise InputError("a kernel table needs a space to search: pass table.on(space)")
+    return CostFunction(table.own_space.at(resolutions), table.on(), budget_in)
 
 
-def _gathered(
-    cost: Cost, source: Accuracy, count: int, rng: np.random.Generator, progress: Progress
-) -> Triplets:
-    nets, scores = cost.sample(count, rng), []
-    for at, part in enumerate(np.array_split(nets, min(count, 100))):
-        progress(at / 1000, "scoring random nets")
-        scores.append(source(part))
-    return Triplets(nets, cost(nets), np.concatenate(scores))
+def _within(space: Space, triplets: Triplets) -> Triplets:
+    """Returns the triplets that have one of the space's resolutions."""
+    kept = triplets.take(np.isin(triplets.nets[:, -1], space.resolutions))
+    if not len(kept.cost):
+        raise InputError(f"no measured net is at {listing(space.resolutions)} px")
+    return kept
 
 
-def _spread(costs: Floats, cheapest: float) -> list[float]:
-    """Five round budgets over the sampled range."""
-    spread = np.linspace(np.quantile(costs, 0.02), np.quantile(costs, 0.98), 5)
+def _default_budgets(costs: Floats, lowest: float) -> list[float]:
+    """Returns budgets that span nearly all the sampled costs, rounded up to three digits."""
+    spread = np.linspace(np.quantile(costs, 0.02), np.quantile(costs, 0.98), DEFAULT_BUDGET_COUNT)
     upwards = Context(prec=3, rounding=ROUND_CEILING)
-    return [float(upwards.create_decimal(max(budget, cheapest))) for budget in spread.tolist()]
+    return [float(upwards.create_decimal(max(budget, lowest))) for budget in spread.tolist()]
 
 
-def _quick(source: Accuracy, space: Space, known: Triplets) -> Score:
-    if source.cheap:
-        return source
-    from pfnas_client.search.surrogate import Surrogate
+@dataclass
+class _Run:
+    """The stages of one search, and what they share."""
 
-    return Surrogate(space, known.nets, known.accuracy)
+    cost: CostFunction
+    score: ScoreNets
+    is_cheap: bool
+    steps: int
+    rng: np.random.Generator
+    progress: ShowProgress
 
+    def draw_sample(self, count: int) -> Triplets:
+        """Returns random nets with their costs and scores."""
+        nets, scores = self.cost.sample(count, self.rng), []
+        parts = np.array_split(nets, min(count, 100))
+        for number, part in enumerate(parts):
+            self.progress(_SAMPLING_ENDS * number / len(parts), "scoring random nets")
+            scores.append(self.score(part))
+        return Triplets(nets, self.cost(nets), np.concatenate(scores))
 
-def _train_ours(
-    frontier: Frontier, budgets: list[float], known: Triplets, source: Accuracy, steps: int,
-    rng: np.random.Generator, tick: training.Tick,
-) -> Triplets:  # fmt: skip
-    cost = frontier.cost
-    # Few budgets, far apart, get embeddings between them as well.
-    parts = -(-(_MIN_ANCHORS - 1) // max(len(budgets) - 1, 1))
-    positions = np.arange((len(budgets) - 1) * parts + 1) / parts
-    anchors = np.interp(positions, range(len(budgets)), budgets).tolist()
-    controller, evaluator = (
-        Controller(cost.space, anchors, direct=True),
-        Evaluator(cost.space, anchors, knows_cost=True),
-    )
-    frontier.controllers.append(controller)
-    return training.train_with_feedback(
-        controller, evaluator, known, cost, source, steps, rng, tick
-    )
+    def price(self, sample: Triplets) -> Triplets:
+        """Returns the space's extremes and the sample, at the costs that budgets apply to."""
+        extremes = scored(self.cost.extremes, self.cost, self.score)
+        known = extremes.plus(sample._replace(cost=self.cost(sample.nets)))
+        return known.take(np.isfinite(known.cost))
 
+    def train_refined(self, budgets: list[float], known: Triplets) -> tuple[Controller, Triplets]:
+        """Returns a trained controller, and the known triplets with those that training scored."""
+        # A few budgets that are far apart get anchors between them as well.
+        gaps = len(budgets) - 1
+        anchors_per_gap = math.ceil((_MIN_ANCHORS - 1) / max(gaps, 1))
+        positions = np.arange(gaps * anchors_per_gap + 1) / anchors_per_gap
+        anchors = np.interp(positions, range(len(budgets)), budgets).tolist()
+        controller = Controller(self.cost.space, anchors, direct=True)
+        evaluator = Evaluator(self.cost.space, anchors, knows_cost=True)
+        show_share = self._training_progress(0, 1)
+        known = train_with_feedback(
+            controller, evaluator, known, self.cost, self.score, self.steps, self.rng, show_share
+        )
+        return controller, known
 
-def _train_theirs(
-    frontier: Frontier, anchors: list[float], triplets: Triplets, source: Accuracy, steps: int,
-    rng: np.random.Generator, tick: training.Tick,
-) -> None:  # fmt: skip
-    cost = frontier.cost
-    if frontier.method == "paper":
-        evaluator = Evaluator(cost.space, anchors, knows_cost=False)
-        evaluator.fit(triplets, steps, rng)
+    def train_baseline(
+        self, method: str, budgets: list[float], per_budget: bool, sample: Triplets
+    ) -> list[Controller]:
+        """Returns the paper's kind of controller: one for all the budgets, or one for each."""
+        groups = [[budget] for budget in budgets] if per_budget else [budgets]
+        controllers = []
+        for number, anchors in enumerate(groups):
+            if method == "paper":
+                reward, entropy_weight = self._learned_reward(anchors, sample), 1.0
+            else:
+                reward = self._weighted_product_reward(sample)
+                entropy_weight = _ENTROPY_PER_SPREAD * float(sample.accuracy.std())
+            controller = Controller(self.cost.space, anchors, direct=False)
+            steps, show_share = self.steps * 2 // 3, self._training_progress(number, len(groups))
+            train_on_reward(controller, reward, entropy_weight, steps, self.rng, show_share)
+            controllers.append(controller)
+        return controllers
+
+    def evolve_front(self, known: Triplets, budgets: list[float]) -> Triplets:
+        """Improves the known nets by evolution.
+
+        A costly source is replaced by a predictor, and scores only some of what each round finds.
+        """
+        self.progress(_TRAINING_ENDS, "evolving the best nets")
+        generations = max(_EVOLUTION_ROUNDS, self.steps // _STEPS_PER_GENERATION)
+        if self.is_cheap:
+            return evolve(known, self.cost, self.score, budgets, generations, self.rng)
+        extra_per_round = max(10, len(known.cost) // 16)
+        for _ in range(_EVOLUTION_ROUNDS):
+            predict = self._cheap_score(known)
+            start = known._replace(accuracy=predict(known.nets))
+            found = evolve(
+                start, self.cost, predict, budgets, generations // _EVOLUTION_ROUNDS, self.rng
+            )
+            best_for_budgets = np.searchsorted(found.cost, budgets, "right") - 1
+            extra = self.rng.permutation(len(found.cost))[:extra_per_round]
+            chosen = found.nets[np.append(best_for_budgets, extra)]
+            known = known.plus(scored(chosen, self.cost, self.score))
+        return known
+
+    def _learned_reward(self, anchors: list[float], sample: Triplets) -> Reward:
+        evaluator = Evaluator(self.cost.space, anchors, knows_cost=False)
+        evaluator.fit(sample, self.steps, self.rng)
+        return lambda nets, budgets: evaluator.forward(nets, self.cost(nets), budgets)
+
+    def _weighted_product_reward(self, sample: Triplets) -> Reward:
+        """Returns MnasNet's reward, which is accuracy * (cost / budget) ** -0.07."""
+        predict = self._cheap_score(sample)
 
         def reward(nets: Encoded, budgets: Floats) -> Tensor:
-            return evaluator.forward(nets, cost(nets), budgets)
+            rewards = predict(nets) * (self.cost(nets) / budgets) ** _MNASNET_EXPONENT
+            return torch.from_numpy(rewards).float()
 
-        entropy = 1.0
-    else:
-        score = _quick(source, cost.space, triplets)
+        return reward
 
-        def reward(nets: Encoded, budgets: Floats) -> Tensor:
-            return torch.from_numpy(score(nets) * (cost(nets) / budgets) ** _EXPONENT).float()
+    def _cheap_score(self, known: Triplets) -> ScoreNets:
+        """Returns the source itself if it is cheap, and otherwise a predictor of it."""
+        if self.is_cheap:
+            return self.score
+        from pfnas_client.search.ridge_predictor import RidgePredictor
 
-        entropy = 0.03 * float(triplets.accuracy.std())
-    controller = Controller(cost.space, anchors, direct=False)
-    training.train_plainly(controller, reward, entropy, steps * 2 // 3, rng, tick)
-    frontier.controllers.append(controller)
+        return RidgePredictor(self.cost.space, known.nets, known.accuracy)
 
+    def _training_progress(self, number: int, count: int) -> ShowShare:
+        """Returns the function through which one of several controllers reports its progress."""
 
-def _refined(
-    known: Triplets, cost: Cost, source: Accuracy, budgets: list[float], generations: int,
-    rng: np.random.Generator,
-) -> Triplets:  # fmt: skip
-    """A costly source scores only what evolution finds on its stand-in, over a few rounds."""
-    if source.cheap:
-        return evolve(known, cost, source, budgets, generations, rng)
-    allowance = max(10, len(known.cost) // 16)
-    for _ in range(4):
-        score = _quick(source, cost.space, known)
-        start = known._replace(accuracy=score(known.nets))
-        found = evolve(start, cost, score, budgets, generations // 4, rng)
-        at_budgets = np.searchsorted(found.cost, budgets, "right") - 1
-        chosen = np.append(at_budgets, rng.permutation(len(found.cost))[:allowance])
-        known = known.plus(scored(found.nets[chosen], cost, source))
-    return known.front()
+        def show_share(share: float) -> None:
+            done = _SAMPLING_ENDS + (_TRAINING_ENDS - _SAMPLING_ENDS) * (number + share) / count
+            self.progress(done, "training the controller")
+
+        return show_share

@@ -1,63 +1,63 @@
-"""The frontier, and where the controller's samples fall."""
-
-from pathlib import Path
+"""Draws the frontier, and where the controller's samples fall."""
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from latency_tables.exchange.pictures import save_picture
-from pfnas_client.pfnas.frontier import Frontier, Result
+from pfnas_client.pfnas.frontier import Frontier
+from pfnas_client.search.costs import CostFunction
+from pfnas_client.search.winners import Winner
+
+_MAX_POINTS, _SAMPLES_PER_BUDGET, _BINS, _MAX_LEGEND_ENTRIES = 4000, 1000, 120, 10
 
 
-def _label(frontier: Frontier) -> str:
-    cost = frontier.cost
-    bounded = cost.kind == "latency" and cost.table and cost.table.heading.interval
-    return f"{cost.kind} ({cost.unit}{', top of the 95% interval' if bounded else ''})"
-
-
-def plot_frontier(frontier: Frontier, results: list[Result], path: Path) -> None:
+def draw_frontier(frontier: Frontier, results: list[Winner]) -> Figure:
+    """Returns accuracy against cost for the random nets, the best nets and the winners."""
     figure = Figure((7, 4.6), layout="constrained")
     axes, cost = figure.subplots(), frontier.cost
-    if sample := frontier.random_sample:
-        axes.scatter(
-            sample.cost[:4000], sample.accuracy[:4000], s=3, color="0.75", label="random nets"
-        )
+    if frontier.random_sample:
+        _, costs, accuracies = (column[:_MAX_POINTS] for column in frontier.random_sample)
+        axes.scatter(costs, accuracies, s=3, color="0.75", label="random nets")
     axes.step(frontier.known.cost, frontier.known.accuracy, where="post", label="best nets scored")
     winners = [result for result in results if result["arch"]]
-    costs = cost(cost.space.encode([result["arch"] for result in winners]))
     axes.scatter(
-        costs, [result["accuracy"] for result in winners], color="C3", zorder=3, label="winners"
+        cost(cost.space.encode([winner["arch"] for winner in winners])),
+        [winner["accuracy"] for winner in winners],
+        color="C3",
+        zorder=3,
+        label="winners",
     )
     for budget in frontier.budgets:
         axes.axvline(budget, color="0.5", linestyle=":", linewidth=1)
-    axes.set(
-        xlabel=_label(frontier),
-        ylabel="accuracy score",
-        title=f"{cost.space.name}: {frontier.method}",
-    )
+    title = f"{cost.space.name}: {frontier.method}"
+    axes.set(xlabel=_axis_label(cost), ylabel="accuracy score", title=title)
     axes.legend(frameon=False, loc="lower right")
-    save_picture(figure, path)
+    return figure
 
 
-def plot_histograms(frontier: Frontier, path: Path) -> None:
+def draw_histograms(frontier: Frontier) -> Figure:
+    """Returns the costs of random nets, above those of the controller's nets for each budget."""
     figure = Figure((7, 5.2), layout="constrained")
     top, bottom = figure.subplots(2, sharex=True)
     cost = frontier.cost
-    low, high = cost(cost.ends)
-    bins = np.linspace(0.99 * low, 1.01 * high, 120).tolist()
+    low, high = cost(cost.extremes)
+    bins = np.linspace(0.99 * low, 1.01 * high, _BINS).tolist()
     if frontier.random_sample:
         top.hist(frontier.random_sample.cost, bins, color="0.6")
-    for at, budget in enumerate(frontier.budgets if frontier.controllers else []):
-        costs = cost(frontier.sample_encoded(budget, 1000))
-        label = f"{budget:g}: {np.mean(costs <= budget):.0%} meet it"
-        bottom.hist(costs[np.isfinite(costs)], bins, color=f"C{at}", alpha=0.7, label=label)
-        bottom.axvline(budget, color=f"C{at}", linestyle=":", linewidth=1)
     top.set(title="Random nets", ylabel="nets")
-    bottom.set(
-        title="1,000 of the controller's samples for each budget",
-        xlabel=_label(frontier),
-        ylabel="nets",
-    )
-    if frontier.controllers and len(frontier.budgets) <= 10:
+
+    budgets = frontier.budgets if frontier.controllers else []
+    for number, budget in enumerate(budgets):
+        costs, colour = cost(frontier.sample_encoded(budget, _SAMPLES_PER_BUDGET)), f"C{number}"
+        label = f"{budget:g}: {np.mean(costs <= budget):.0%} meet it"
+        bottom.hist(costs[np.isfinite(costs)], bins, color=colour, alpha=0.7, label=label)
+        bottom.axvline(budget, color=colour, linestyle=":", linewidth=1)
+    title = f"{_SAMPLES_PER_BUDGET:,} of the controller's samples for each budget"
+    bottom.set(title=title, xlabel=_axis_label(cost), ylabel="nets")
+    if 0 < len(budgets) <= _MAX_LEGEND_ENTRIES:
         bottom.legend(frameon=False, fontsize="small")
-    save_picture(figure, path)
+    return figure
+
+
+def _axis_label(cost: CostFunction) -> str:
+    remark = ", top of the 95% interval" if cost.is_upper_bound else ""
+    return f"{cost.kind} ({cost.unit}{remark})"

@@ -1,79 +1,71 @@
-"""A vectorised evolution of the whole frontier at once."""
+"""Evolves the whole Pareto front at once, with a generation in each NumPy operation.
 
-from typing import NamedTuple
+The range of costs is cut into bands. A niche is one band at one resolution, and the most accurate
+net of each niche is its elite. Resolutions thus compete only in the final front, which matters
+because the best resolution for a budget may start out behind.
+"""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from latency_tables.base.arrays import Floats
 from latency_tables.spaces.choices import Encoded
-from pfnas_client.search.accuracy import Score
-from pfnas_client.search.costs import Cost
+from latency_tables.spaces.space import Space
+from pfnas_client.search.costs import CostFunction
+from pfnas_client.search.triplets import ScoreNets, Triplets, scored
 
-_NICHES, _CHILDREN = 160, 2048
-
-
-class Triplets(NamedTuple):
-    nets: Encoded
-    cost: Floats
-    accuracy: Floats
-
-    def take(self, kept: NDArray[np.intp] | NDArray[np.bool_]) -> "Triplets":
-        return Triplets(self.nets[kept], self.cost[kept], self.accuracy[kept])
-
-    def plus(self, other: "Triplets") -> "Triplets":
-        return Triplets(
-            np.vstack([self.nets, other.nets]),
-            np.append(self.cost, other.cost),
-            np.append(self.accuracy, other.accuracy),
-        )
-
-    def front(self) -> "Triplets":
-        """Those that no cheaper net matches, cheapest first."""
-        order = np.lexsort((-self.accuracy, self.cost))
-        best_before = np.maximum.accumulate(np.append(-np.inf, self.accuracy[order][:-1]))
-        return self.take(order[self.accuracy[order] > best_before])
-
-
-def scored(nets: Encoded, cost: Cost, score: Score) -> Triplets:
-    """Nets that have no cost are dropped."""
-    costs = cost(nets)
-    nets, costs = nets[np.isfinite(costs)], costs[np.isfinite(costs)]
-    return Triplets(nets, costs, score(nets))
+_BANDS, _CHILDREN = 160, 2048
+_MATE_DISTANCE = 12  # This is a standard deviation, counted in niches.
+_MIN_MUTATIONS, _MAX_MUTATIONS = 1, 4  # These bound the expected number in a child.
+_WEIGHT_OUTSIDE_BUDGETS = 0.2
 
 
 def evolve(
-    start: Triplets, cost: Cost, score: Score, budgets: list[float], generations: int,
+    start: Triplets,
+    cost: CostFunction,
+    score: ScoreNets,
+    budgets: list[float],
+    generations: int,
     rng: np.random.Generator,
-) -> Triplets:  # fmt: skip
-    """The front it ends with. The best net of each resolution survives in each band of cost."""
-    space = cost.space
-    low, high = cost(cost.ends)
-    edges = np.sort(np.append(np.geomspace(low, high, _NICHES), budgets))
-    front = elite = start
+) -> Triplets:
+    """Returns the front of the starting nets and all their descendants."""
+    low, high = cost(cost.extremes)
+    band_edges = np.sort(np.append(np.geomspace(low, high, _BANDS), budgets))
+    front = population = start
     for _ in range(generations):
-        # Resolutions compete only in the end: the best at one budget may start out behind.
-        niche = elite.nets[:, -1].astype(int) * (len(edges) + 1) + np.searchsorted(
-            edges, elite.cost
-        )
-        order = np.lexsort((-elite.accuracy, niche))
-        elite = elite.take(order[np.unique(niche[order], return_index=True)[1]])
-
-        front = front.front()
-        rival = front.accuracy[np.searchsorted(front.cost, elite.cost, "right") - 1]
-        behind = rival - elite.accuracy
-        chance = np.exp(-behind / (np.median(behind) + 1e-12))
-        chance *= np.where(
-            (elite.cost > 0.9 * min(budgets)) & (elite.cost < 1.1 * max(budgets)), 1, 0.2
-        )
-        parents = rng.choice(len(chance), _CHILDREN, p=chance / chance.sum())
-        mates = np.clip(parents + rng.normal(0, 12, _CHILDREN).astype(int), 0, len(chance) - 1)
-        shape = (_CHILDREN, elite.nets.shape[1])
-        crossed = rng.random(shape) < rng.choice([0, 0.5], (_CHILDREN, 1))
-        children = np.where(crossed, elite.nets[mates], elite.nets[parents])
-        mutated = rng.random(shape) < rng.uniform(1, 4, (_CHILDREN, 1)) / shape[1]
-        born = scored(
-            np.where(mutated, space.sample_encoded(_CHILDREN, rng), children), cost, score
-        )
-        elite, front = elite.plus(born), front.plus(born)
+        elites, front = _best_of_each_niche(population, band_edges), front.front()
+        chances = _chances_to_breed(elites, front, budgets)
+        children = scored(_breed(cost.space, elites.nets, chances, rng), cost, score)
+        population, front = elites.plus(children), front.plus(children)
     return front.front()
+
+
+def _best_of_each_niche(population: Triplets, band_edges: Floats) -> Triplets:
+    """Returns the elites, in the order of resolution and then of cost."""
+    resolutions = population.nets[:, -1].astype(int)
+    niches = resolutions * (len(band_edges) + 1) + np.searchsorted(band_edges, population.cost)
+    order = np.lexsort((-population.accuracy, niches))
+    _, firsts = np.unique(niches[order], return_index=True)
+    return population.take(order[firsts])
+
+
+def _chances_to_breed(elites: Triplets, front: Triplets, budgets: list[float]) -> Floats:
+    """Returns probabilities that favour the elites near the front and near the budgets."""
+    best_at_same_cost = front.accuracy[np.searchsorted(front.cost, elites.cost, "right") - 1]
+    shortfall = best_at_same_cost - elites.accuracy
+    weights = np.exp(-shortfall / (np.median(shortfall) + 1e-12))
+    is_near_budgets = (elites.cost > 0.9 * min(budgets)) & (elites.cost < 1.1 * max(budgets))
+    weights *= np.where(is_near_budgets, 1, _WEIGHT_OUTSIDE_BUDGETS)
+    return np.asarray(weights / weights.sum())
+
+
+def _breed(space: Space, elites: Encoded, chances: Floats, rng: np.random.Generator) -> Encoded:
+    """Returns mutated children. Half of them first mix their parent with a nearby elite."""
+    parents = rng.choice(len(elites), _CHILDREN, p=chances)
+    offsets = rng.normal(0, _MATE_DISTANCE, _CHILDREN).astype(int)
+    mates = np.clip(parents + offsets, 0, len(elites) - 1)
+    shape = (_CHILDREN, elites.shape[1])
+    is_from_mate = rng.random(shape) < rng.choice([0, 0.5], (_CHILDREN, 1))
+    children = np.where(is_from_mate, elites[mates], elites[parents])
+    draws = rng.random(shape)
+    mutation_rates = rng.uniform(_MIN_MUTATIONS, _MAX_MUTATIONS, (_CHILDREN, 1)) / shape[1]
+    return np.where(draws < mutation_rates, space.sample_encoded(_CHILDREN, rng), children)

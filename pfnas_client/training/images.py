@@ -1,5 +1,6 @@
-"""An image folder, held in memory and served as batches."""
+"""Loads a folder of images into memory, and serves it as batches."""
 
+import hashlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,118 +15,162 @@ from torch.nn import functional
 from latency_tables.errors import InputError, listing
 
 MAX_BYTES = 8 * 2**30
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's, as OFA's checkpoints expect
+# These are ImageNet's statistics, which Once-for-All's checkpoints expect.
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+_MIN_IMAGES = 10
 _HELD_OUT_SHARE, _MAX_HELD_OUT = 0.1, 5000
 _NOT_IMAGES = (".txt", ".csv", ".json", ".md", ".xml", ".db", ".ini")
+_IMAGES_PER_TASK = 256
+_MAX_SMALL_SIDE = 64  # Threads that decode such images would only fight for the GIL.
 
 
 class Images(NamedTuple):
-    pixels: Tensor  # uint8: images x height x width x 3
+    """Square images, and the index of each one's class."""
+
+    pixels: Tensor
+    """Bytes, in the shape images x height x width x 3."""
     labels: Tensor
 
     def take(self, chosen: Tensor | slice) -> "Images":
+        """Returns the images at these positions."""
         return Images(self.pixels[chosen], self.labels[chosen])
 
     def batches(self, size: int) -> Iterator["Images"]:
-        return (self.take(slice(at, at + size)) for at in range(0, len(self.labels), size))
+        """Yields all the images in order. The last batch may be smaller."""
+        for start in range(0, len(self.labels), size):
+            yield self.take(slice(start, start + size))
 
-    def shifted(self, rng: torch.Generator) -> "Images":
-        """Each one moved by up to an eighth of its side, and half of them mirrored."""
+    def augmented(self, rng: torch.Generator) -> "Images":
+        """Returns each image shifted by up to an eighth of its side, and half of them mirrored."""
         count, side = self.pixels.shape[:2]
-        moves = torch.randint(-(side // 8), side // 8 + 1, (2, count, 1), generator=rng)
-        rows, columns = (torch.arange(side) + moves).clamp(0, side - 1)
+        shifts = torch.randint(-(side // 8), side // 8 + 1, (2, count, 1), generator=rng)
+        rows, columns = (torch.arange(side) + shifts).clamp(0, side - 1)
         columns = torch.where(torch.rand(count, 1, generator=rng) < 0.5, columns, columns.flip(1))
-        each = torch.arange(count)[:, None, None]
-        return Images(self.pixels[each, rows[:, :, None], columns[:, None]], self.labels)
+        images = torch.arange(count)[:, None, None]
+        return Images(self.pixels[images, rows[:, :, None], columns[:, None]], self.labels)
 
     def inputs(self, resolution: int, device: torch.device) -> Tensor:
-        x = self.pixels.to(device).float() / 255
-        x = ((x - x.new_tensor(MEAN)) / x.new_tensor(STD)).permute(0, 3, 1, 2)
-        side = x.shape[-1]
+        """Returns the images as a net takes them: normalised, resized, and with channels first."""
+        scaled = self.pixels.to(device).float() / 255
+        normalised = (scaled - scaled.new_tensor(MEAN)) / scaled.new_tensor(STD)
+        batch = normalised.permute(0, 3, 1, 2)
+        side = batch.shape[-1]
         if side == resolution:
-            return x
+            return batch
         return functional.interpolate(
-            x, resolution, mode="bilinear", antialias=side > 1.5 * resolution
+            batch, resolution, mode="bilinear", antialias=side > 1.5 * resolution
         )
+
+    def sha256(self) -> str:
+        """Returns a hash of the pixels and the labels."""
+        digest = hashlib.sha256(self.pixels.numpy().data)
+        digest.update(self.labels.numpy().data)
+        return digest.hexdigest()
+
+
+class _ImageFile(NamedTuple):
+    path: Path
+    label: int
 
 
 class ImageFolder:
-    """`<class>/*`, or `train/<class>/*` with an optional `test/<class>/*`."""
+    """The images in `<class>/*`, or in `train/<class>/*` and optionally `test/<class>/*`.
+
+    `everything` holds the training images in a fixed random order. It is split into `held_out` and
+    `training`.
+    """
 
     def __init__(self, path: Path, resolution: int) -> None:
-        if not path.is_dir():
-            raise InputError(f"there is no image folder {path}")
-        parts = {child.name.lower(): child for child in _visible(path) if child.is_dir()}
-        source, self._test = (
-            (parts["train"], parts.get("test")) if "train" in parts else (path, None)
-        )
-        self.classes = [child.name for child in _visible(source) if child.is_dir()]
-        if len(self.classes) < 2:
-            raise InputError(f"{source} needs a folder of images for each class, and two or more")
-        files = self._files(source)
-        if len(files) < 10:
-            raise InputError(f"{source} has {len(files)} images; training needs at least 10")
-        # Small images stay small, and are enlarged a batch at a time.
-        self._side = min(
-            resolution, max(min(_open(file).size) for file, _ in files[:: len(files) // 10])
-        )
+        self.classes = class_names(path)
+        training_folder, self._test_folder = _splits(path)
+        files = self._list(training_folder)
+        if len(files) < _MIN_IMAGES:
+            raise InputError(
+                f"{training_folder} has {len(files)} images; training needs at least {_MIN_IMAGES}"
+            )
+        # Small images stay small in memory, and are enlarged a batch at a time.
+        some = files[:: len(files) // _MIN_IMAGES]
+        self._side = min(resolution, max(min(_open(file.path).size) for file in some))
         order = torch.randperm(len(files), generator=torch.Generator().manual_seed(0)).tolist()
-        self.everything = self._load([files[at] for at in order])
-        held = min(int(_HELD_OUT_SHARE * len(files)), _MAX_HELD_OUT)
-        self.held_out, self.training = (
-            self.everything.take(slice(held)),
-            self.everything.take(slice(held, None)),
-        )
+        self.everything = _load([files[index] for index in order], self._side)
+        held_out = min(int(_HELD_OUT_SHARE * len(files)), _MAX_HELD_OUT)
+        self.held_out = self.everything.take(slice(held_out))
+        self.training = self.everything.take(slice(held_out, None))
 
-    def test(self) -> Images | None:
-        """Read only when asked for, so that a search cannot see it."""
-        return self._load(self._files(self._test)) if self._test else None
+    def load_test(self) -> Images | None:
+        """Returns the test images, if any. Nothing else reads them, so a search cannot see them."""
+        return _load(self._list(self._test_folder), self._side) if self._test_folder else None
 
-    def _files(self, folder: Path) -> list[tuple[Path, int]]:
+    def _list(self, split: Path) -> list[_ImageFile]:
         files = []
-        for child in (child for child in _visible(folder) if child.is_dir()):
-            if child.name not in self.classes:
+        for folder in _subfolders(split):
+            if folder.name not in self.classes:
                 raise InputError(
-                    f"{child} is none of the training classes: {listing(self.classes)}"
+                    f"{folder} is none of the training classes: {listing(self.classes)}"
                 )
-            found = [
-                file
-                for file in _visible(child, "**/*")
-                if file.is_file() and file.suffix.lower() not in _NOT_IMAGES
+            paths = [
+                path
+                for path in _visible(folder, "**/*")
+                if path.is_file() and path.suffix.lower() not in _NOT_IMAGES
             ]
-            if not found:
-                raise InputError(f"the class {child} has no images")
-            files += [(file, self.classes.index(child.name)) for file in found]
+            if not paths:
+                raise InputError(f"the class {folder} has no images")
+            label = self.classes.index(folder.name)
+            files += [_ImageFile(path, label) for path in paths]
         if not files:
-            raise InputError(f"{folder} has no class folders")
+            raise InputError(f"{split} has no class folders")
         return files
 
-    def _load(self, files: list[tuple[Path, int]]) -> Images:
-        side = self._side
-        if len(files) * side * side * 3 > MAX_BYTES:
-            raise InputError(
-                f"{len(files):,} images at {side} px take over {MAX_BYTES // 2**30} GB; "
-                "use fewer, or a lower resolution"
-            )
-        pixels = np.empty((len(files), side, side, 3), np.uint8)
 
-        def read(start: int) -> None:
-            for at in range(start, min(start + 256, len(files))):
-                image = _open(files[at][0])
-                is_right = image.size == (side, side)
-                pixels[at] = np.asarray(image if is_right else ImageOps.fit(image, (side, side)))
-
-        with ThreadPoolExecutor(
-            1 if side <= 64 else None
-        ) as pool:  # small ones only fight for the GIL
-            list(pool.map(read, range(0, len(files), 256)))
-        return Images(torch.from_numpy(pixels), torch.tensor([label for _, label in files]))
+def class_names(path: Path) -> list[str]:
+    """Returns the classes of an image folder in the order of their labels, and loads no image."""
+    training_folder, _ = _splits(path)
+    names = [folder.name for folder in _subfolders(training_folder)]
+    if len(names) < 2:
+        raise InputError(
+            f"{training_folder} needs a folder of images for each class, and two or more"
+        )
+    return names
 
 
-def _visible(folder: Path, pattern: str = "*") -> list[Path]:
+def _splits(path: Path) -> tuple[Path, Path | None]:
+    """Returns the folder of training classes, and that of test classes if there is one."""
+    if not path.is_dir():
+        raise InputError(f"there is no image folder {path}")
+    folders = {folder.name.lower(): folder for folder in _subfolders(path)}
+    return (folders["train"], folders.get("test")) if "train" in folders else (path, None)
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return [child for child in _visible(folder, "*") if child.is_dir()]
+
+
+def _visible(folder: Path, pattern: str) -> list[Path]:
     return sorted(
         child for child in folder.glob(pattern) if not child.name.startswith((".", "__MACOSX"))
     )
+
+
+def _load(files: list[_ImageFile], side: int) -> Images:
+    """Reads the files, cropped and scaled to squares of this side."""
+    if len(files) * side * side * 3 > MAX_BYTES:
+        raise InputError(
+            f"{len(files):,} images at {side} px take over {MAX_BYTES // 2**30} GB; "
+            "use fewer, or a lower resolution"
+        )
+    pixels = np.empty((len(files), side, side, 3), np.uint8)
+
+    def read_some(start: int) -> None:
+        for index, file in enumerate(files[start : start + _IMAGES_PER_TASK], start):
+            image = _open(file.path)
+            if image.size != (side, side):
+                image = ImageOps.fit(image, (side, side))
+            pixels[index] = np.asarray(image)
+
+    with ThreadPoolExecutor(1 if side <= _MAX_SMALL_SIDE else None) as pool:
+        list(pool.map(read_some, range(0, len(files), _IMAGES_PER_TASK)))
+    return Images(torch.from_numpy(pixels), torch.tensor([file.label for file in files]))
 
 
 def _open(file: Path) -> Image.Image:

@@ -1,0 +1,10 @@
+"""How long work in this process reports on itself."""
+
+from collections.abc import Callable
+
+ShowProgress = Callable[[float, str], None]
+"""Takes the share of the work that is done, from 0 to 1, and a note on what is happening."""
+
+
+def show_nothing(share: float, note: str) -> None:
+    """Ignores a report of progress."""
