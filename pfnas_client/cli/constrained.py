@@ -109,12 +109,12 @@ def cnas(
 
     folder = ResultsFolder(output, force=force, inputs=named_files(space, rules, *table_names))
     cnas_folder.require_replaceable(folder, top)  # Opening the source may take a while.
-    search = Search(limits, accuracy, evaluations, method, seed, source_options)
+    search = Search(limits, accuracy, evaluations, method, seed, source_options, ray)
     cnas_folder.open_folder(folder, search, top)
     if search.history.evaluations:
         say(f"Going on from the {len(search.history.evaluations)} evaluations in {output}.")
     with progress_bar("Searching") as show:
-        history = search.finish(ray, show)
+        history = search.finish(show)
     winners = history.top(top)
     cnas_folder.write_results(folder, search, winners)
     count = len(history.evaluations)

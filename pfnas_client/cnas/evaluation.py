@@ -36,11 +36,11 @@ def evaluate_here(accuracy: Accuracy, archs: list[str]) -> Iterator[Evaluation]:
     """Evaluates the archs in this process, each one only when its result is asked for."""
     for arch in archs:
         try:
-            score = accuracy(accuracy.space.encode([arch]))[0]
+            score = accuracy.score_afresh(accuracy.space.encode([arch]))
         except LatlabError as error:
             yield Evaluation(arch, error=str(error))
         else:
-            yield Evaluation(arch, accuracy=float(score))
+            yield Evaluation(arch, accuracy=score)
 
 
 @contextmanager

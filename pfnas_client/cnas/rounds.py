@@ -12,6 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from latency_tables.base.outputs import require_replaceable
 from latency_tables.errors import InputError, MeasurementError, listing
+from latency_tables.spaces.choices import Encoded
 from pfnas_client.cnas.evaluation import Evaluate, evaluate_here, ray_cluster
 from pfnas_client.cnas.history import Evaluation, History, scored_nets
 from pfnas_client.cnas.limits import Limits
@@ -26,6 +27,7 @@ from pfnas_client.cnas.saved_search import (
 )
 from pfnas_client.progress import ShowProgress, show_nothing
 from pfnas_client.results_folder import Receipt
+from pfnas_client.search.accuracy import OldScores
 from pfnas_client.search.settings import SearchSettings, settings_change, space_settings, table_hash
 from pfnas_client.search.sources import AccuracySource, SourceOptions, open_accuracy
 
@@ -53,10 +55,10 @@ def search(
     With a `checkpoint` file it saves its scores, and goes on from those that the file holds. If
     they are of another search it raises an InputError or, with `force`, starts again.
     """
-    run = Search(limits, accuracy, evaluations, method, seed, options)
+    run = Search(limits, accuracy, evaluations, method, seed, options, ray_address)
     if checkpoint:
         run.keep_in(Path(checkpoint), force)
-    return run.finish(ray_address, progress)
+    return run.finish(progress)
 
 
 class Search:
@@ -69,7 +71,8 @@ class Search:
         evaluations: int,
         method: str,
         seed: int,
-        options: SourceOptions | None = None,
+        options: SourceOptions | None,
+        ray_address: str | None,
     ) -> None:
         if method not in METHODS:
             raise InputError(f"unknown method {method!r}; there are {listing(METHODS)}")
@@ -77,6 +80,7 @@ class Search:
             raise InputError(f"give 1 to {MAX_EVALUATIONS:,} evaluations, not {evaluations}")
         self._source, self._options = source, options or SourceOptions()
         self._total, self._method, self._seed = evaluations, method, seed
+        self._ray_address = ray_address
         # It is opened here even for a cluster, so that a bad source fails at once.
         self.accuracy = open_accuracy(source, limits.space, self._options)
         self.history = History(limits)
@@ -105,10 +109,10 @@ class Search:
                 "were, choose another -o, or add --force to start again"
             )
 
-    def finish(self, ray_address: str | None, progress: ShowProgress) -> History:
+    def finish(self, progress: ShowProgress) -> History:
         """Runs the rounds that are left, and saves the scores however that ends."""
         try:
-            with self._evaluator(ray_address) as evaluate:
+            with self._evaluator() as evaluate:
                 self._run_rounds(evaluate, progress)
         finally:
             self.save(finished=True)
@@ -141,12 +145,20 @@ class Search:
         elif saved.settings != self._settings:
             return settings_change(saved.settings, self._settings)
         nets, scores = scored_nets(limits.space, saved.evaluations)
-        return self.accuracy.change_since(saved.fingerprint, nets, scores)
+        rescore = self._score_on_cluster if self._ray_address else None
+        return self.accuracy.change_since(OldScores(nets, scores, saved.fingerprint), rescore)
 
-    def _evaluator(self, ray_address: str | None) -> AbstractContextManager[Evaluate]:
-        if ray_address is None:
+    def _score_on_cluster(self, net: Encoded) -> float:
+        with self._evaluator() as evaluate:
+            (evaluation,) = evaluate(self.accuracy.space.texts(net))
+        if evaluation.accuracy is None:
+            raise InputError(evaluation.error)
+        return evaluation.accuracy
+
+    def _evaluator(self) -> AbstractContextManager[Evaluate]:
+        if self._ray_address is None:
             return nullcontext(partial(evaluate_here, self.accuracy))
-        return ray_cluster(ray_address, self._source, self.accuracy.space, self._options)
+        return ray_cluster(self._ray_address, self._source, self.accuracy.space, self._options)
 
     def _run_rounds(self, evaluate: Evaluate, progress: ShowProgress) -> None:
         history = self.history

@@ -49,7 +49,7 @@ def read_saved_search(path: Path) -> SavedSearch | None:
 
 def write_saved_search(path: Path, saved: SavedSearch, *, force: bool = False) -> None:
     """Writes the file. Without `force`, it replaces only a file of the same kind."""
-    document = {"format": FORMAT} | _without_nulls(to_json(saved))
+    document: dict[str, Any] = {"format": FORMAT, **_without_nulls(to_json(saved))}
     document["evaluations"] = list(map(_without_nulls, document["evaluations"]))
     write_file(path, json.dumps(document).encode(), SAVED_SEARCH, force=force)
 

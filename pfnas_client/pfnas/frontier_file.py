@@ -22,7 +22,7 @@ from latency_tables.tables.file import MAX_TABLE_BYTES, parse_table, table_bytes
 from pfnas_client.pfnas.controller import Controller
 from pfnas_client.pfnas.frontier import Frontier, SourceRecord
 from pfnas_client.results_folder import Receipt
-from pfnas_client.search.accuracy import Accuracy
+from pfnas_client.search.accuracy import Accuracy, OldScores
 from pfnas_client.search.costs import CostFunction
 from pfnas_client.search.settings import SearchSettings
 from pfnas_client.search.sources import AccuracySource, SourceOptions, open_accuracy
@@ -61,7 +61,7 @@ class SavedFrontier(NamedTuple):
 
 
 def save_frontier(frontier: Frontier, path: str | PathLike[str], *, force: bool = False) -> None:
-    """Writes a frontier to a file, or into a folder. Without `force`, it replaces only a frontier."""
+    """Writes to a file, or into a folder. Without `force`, it replaces only another frontier."""
     write_frontier(frontier, _file(path), force=force)
 
 
@@ -92,11 +92,13 @@ def source_change(loaded: Frontier, accuracy: Accuracy) -> str | None:
     if record is None:
         # Most known nets may have a file's own accuracies. The cheapest has the predictor's.
         known = loaded.known.take(np.array([0])) if accuracy.cheap else loaded.known
-        return accuracy.change_since(None, known.nets, known.accuracy)
-    nets, scores = loaded.cost.space.encode(record.scores), np.array([*record.scores.values()])
+        return accuracy.change_since(OldScores(known.nets, known.accuracy))
+    nets = loaded.cost.space.encode(list(record.scores))
+    scores = np.array(list(record.scores.values()))
     # One function has other hashes as a callable than as `module:function`. Scores then decide.
     is_comparable = record.fingerprint.parts.keys() & accuracy.fingerprint().parts.keys()
-    return accuracy.change_since(record.fingerprint if is_comparable else None, nets, scores)
+    fingerprint = record.fingerprint if is_comparable else None
+    return accuracy.change_since(OldScores(nets, scores, fingerprint))
 
 
 def write_frontier(

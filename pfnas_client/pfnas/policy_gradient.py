@@ -103,7 +103,7 @@ def _rank_advantages(
     shape = (_BUDGETS_PER_STEP, _NETS_PER_BUDGET)
     with torch.no_grad():
         rewards: Tensor = evaluator(nets, costs, budgets).view(*shape, 1)
-    advantages = (rewards - rewards.transpose(1, 2)).sign().mean(dim=2)
+    advantages: Tensor = (rewards - rewards.transpose(1, 2)).sign().mean(dim=2)
     advantages -= _LAST_OVERSHOOT_PENALTY * done**2 * torch.from_numpy(costs > budgets).view(shape)
     advantages -= advantages.mean(dim=1, keepdim=True)
     return advantages.flatten()

@@ -1,7 +1,9 @@
 """An accuracy source that is open, and the check that it still gives the scores it once gave."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,9 +14,10 @@ from latency_tables.spaces.space import Space
 from pfnas_client.results_folder import file_sha256
 from pfnas_client.search.triplets import ScoreNets
 
-SAME_SCORE = 1e-5
-"""Scores within this share of each other are equal. A predictor's fp32 rounding is less."""
+Rescore = Callable[[Encoded], float]
+"""Scores an array of one net anew, or raises an InputError."""
 
+_SAME_SCORE = 1e-5  # Scores within this share are equal. A predictor's fp32 rounding is less.
 _MAX_REPEATS = 4
 _FAR_BEYOND_NOISE = 20  # This is a multiple of the range of the repeated scores.
 
@@ -27,6 +30,15 @@ class Fingerprint:
     """The hash of each module, variable or data set, by the words that a message uses for it."""
     files: dict[str, str] = field(default_factory=dict)
     """The hash of each file that a user's function has read, by its path."""
+
+
+class OldScores(NamedTuple):
+    """Scores that a search has stored."""
+
+    nets: Encoded
+    scores: Floats
+    fingerprint: Fingerprint | None = None
+    """The files of the first release have none."""
 
 
 class Accuracy:
@@ -61,16 +73,18 @@ class Accuracy:
         """Returns what the scores so far depend on. Pass `finished` when no more will be asked."""
         return Fingerprint(self._parts)
 
-    def change_since(
-        self, earlier: Fingerprint | None, nets: Encoded, scores: Floats
-    ) -> str | None:
-        """Says how the source has changed since it gave these scores, or returns None.
+    def change_since(self, old: OldScores, rescore: Rescore | None = None) -> str | None:
+        """Says how the source has changed since it gave the old scores, or returns None.
 
-        Files from the first release have no fingerprint, so their nets are scored again.
+        Where it has to score a net again, it uses `rescore`, or else `score_afresh`.
         """
-        if earlier is None:
-            return self._change_in_scores(nets, scores)
-        return self._change_in_hashes(earlier)
+        if old.fingerprint is None:
+            return self._change_in_scores(old, rescore)
+        return self._change_in_hashes(old.fingerprint)
+
+    def score_afresh(self, net: Encoded) -> float:
+        """Returns the score of an array of one net, without using any that was remembered."""
+        return float(self(net)[0])
 
     def _change_in_hashes(self, earlier: Fingerprint) -> str | None:
         # A new part needs no check: some old part had to change in order to refer to it.
@@ -82,24 +96,23 @@ class Accuracy:
                 return f"there is a change in the file {path}"
         return None
 
-    def _change_in_scores(self, nets: Encoded, scores: Floats) -> str | None:
-        """Scores the best of the nets again, and says so if noise cannot explain the result.
+    def _change_in_scores(self, old: OldScores, rescore: Rescore | None) -> str | None:
+        """Scores the best of the old nets again, and says so if noise cannot explain the result.
 
         One evaluation settles it for a source that repeats itself exactly and has not changed.
         """
-        if not len(nets):
+        if not len(old.nets):
             return None
-        best = int(scores.argmax())
-        old, repeats = float(scores[best]), list[float]()
+        net, old_score = old.nets[[old.scores.argmax()]], float(old.scores.max())
+        repeats = []
         for _ in range(_MAX_REPEATS):
-            repeats.append(self._score_afresh(nets[[best]]))
-            if np.isclose(repeats[-1], old, rtol=SAME_SCORE, atol=0):
+            try:
+                repeats.append((rescore or self.score_afresh)(net))
+            except InputError as error:
+                return f"a net that had a score now has none ({error})"
+            if np.isclose(repeats[-1], old_score, rtol=_SAME_SCORE, atol=0):
                 return None
-        if abs(np.mean(repeats) - old) <= _FAR_BEYOND_NOISE * np.ptp(repeats):
+        if abs(np.mean(repeats) - old_score) <= _FAR_BEYOND_NOISE * np.ptp(repeats):
             return None
-        arch = self.space.texts(nets[[best]])[0]
-        return f"{arch} scored {old:.6g} then, and scores {repeats[-1]:.6g} now"
-
-    def _score_afresh(self, net: Encoded) -> float:
-        """Returns the score of one net, without using any score that was remembered."""
-        return float(self(net)[0])
+        arch = self.space.texts(net)[0]
+        return f"{arch} scored {old_score:.6g} then, and scores {repeats[-1]:.6g} now"

@@ -20,7 +20,7 @@ class _Kind(NamedTuple):
     """How one kind of cost is computed."""
 
     unit: str
-    count: str | None = None
+    field: str | None = None
     """The field of `Counts` that it is made of. A latency comes from a table instead."""
     factor: float = 1.0
     """Converts the count to the unit."""
@@ -121,7 +121,7 @@ class CostFunction:
 
     def _counted(self, nets: Encoded) -> Floats:
         kind = _KINDS[self.kind]
-        column = Counts._fields.index(str(kind.count))
+        column = Counts._fields.index(str(kind.field))
         return np.asarray(self._counter(nets)[:, column] * kind.factor)
 
     def _descend(self, starts: Encoded, sign: int) -> Encoded:

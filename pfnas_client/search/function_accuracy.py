@@ -12,7 +12,7 @@ from latency_tables.base.arrays import Floats
 from latency_tables.errors import InputError
 from latency_tables.spaces.choices import Encoded
 from latency_tables.spaces.space import Arch, Space
-from pfnas_client.search.accuracy import Accuracy, Fingerprint
+from pfnas_client.search.accuracy import Accuracy, Fingerprint, OldScores, Rescore
 from pfnas_client.search.data_files import DataFiles
 from pfnas_client.search.user_code import callable_hashes, module_hashes
 
@@ -44,7 +44,7 @@ class PerArchAccuracy(Accuracy):
                 self._scores[arch.codes, arch.resolution] = self._evaluate(arch)
         return np.array([self._scores[arch.codes, arch.resolution] for arch in archs])
 
-    def _score_afresh(self, net: Encoded) -> float:
+    def score_afresh(self, net: Encoded) -> float:
         return self._evaluate(self.space.decode(net)[0])
 
     def _evaluate(self, arch: Arch) -> float:
@@ -64,14 +64,12 @@ class ImageAccuracy(PerArchAccuracy):
         super().__init__(scorer.space, scorer.score, scorer.hashes, scorer.inputs)
         self._scorer = scorer
 
-    def change_since(
-        self, earlier: Fingerprint | None, nets: Encoded, scores: Floats
-    ) -> str | None:
-        change = super().change_since(earlier, nets, scores)
-        if change and earlier is None:
+    def change_since(self, old: OldScores, rescore: Rescore | None = None) -> str | None:
+        change = super().change_since(old, rescore)
+        if change and old.fingerprint is None and rescore is None:
             # The first release scored on all threads, which round their sums differently.
             as_released = PerArchAccuracy(self.space, self._scorer.score_on_all_threads, {})
-            return as_released.change_since(None, nets, scores)
+            return as_released.change_since(old)
         return change
 
 
@@ -92,20 +90,19 @@ class UsersAccuracy(PerArchAccuracy):
     def fingerprint(self, finished: bool = False) -> Fingerprint:
         return Fingerprint(self._parts, dict(self._files.hashes))
 
-    def change_since(
-        self, earlier: Fingerprint | None, nets: Encoded, scores: Floats
-    ) -> str | None:
+    def change_since(self, old: OldScores, rescore: Rescore | None = None) -> str | None:
+        earlier = old.fingerprint
         change = self._change_in_hashes(earlier) if earlier else None
-        change = change or self._change_in_scores(nets, scores)
+        change = change or self._change_in_scores(old, rescore)
         if earlier and not change:
             # The old scores are kept, so the files behind them are still depended on.
             for path in earlier.files.keys() - self._files.outputs:
                 self._files.hashes.setdefault(path, earlier.files[path])
         return change
 
-    def _remembered(self, nets: Encoded) -> Floats:
+    def _evaluate(self, arch: Arch) -> float:
         with self._files.watching():
-            return super()._remembered(nets)
+            return super()._evaluate(arch)
 
 
 class CallableAccuracy(UsersAccuracy):

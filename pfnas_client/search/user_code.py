@@ -7,10 +7,11 @@ import ast
 import dis
 import functools
 import hashlib
+import os
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from enum import Enum
 from importlib.util import resolve_name
 from pathlib import Path, PurePath
@@ -26,9 +27,10 @@ _FOREIGN_FOLDERS = [
     *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
     *site.getsitepackages(),
     site.getusersitepackages(),
-    *(Path(__file__).resolve().parents[2] / package for package in _LATLAB_PACKAGES),
-    *("/dev", "/etc", "/proc", "/run", "/sys", "/usr/lib", "/usr/share"),
+    *(str(Path(__file__).parents[2] / package) for package in _LATLAB_PACKAGES),
+    *("/dev", "/etc", "/proc", "/sys", "/usr/lib", "/usr/share"),
 ]
+_FOREIGN_PREFIXES = ("<frozen ", *(folder + os.sep for folder in _FOREIGN_FOLDERS))
 _PLAIN_TYPES = (
     type(None),
     bool,
@@ -47,8 +49,7 @@ _MAX_DEPTH = 40  # This keeps a long chain of objects from overflowing the stack
 
 def is_users_file(path: str | Path) -> bool:
     """Says whether a path lies outside the system, Python, its libraries and latlab."""
-    place = Path(path).absolute()
-    return not any(place.is_relative_to(folder) for folder in _FOREIGN_FOLDERS)
+    return not str(path).startswith(_FOREIGN_PREFIXES)
 
 
 def module_hashes(name: str, file: Path) -> dict[str, str]:
@@ -145,7 +146,7 @@ class _Walk:
         return self._described[id(value)][1]
 
     def _describe_content(self, value: Any) -> str:
-        if isinstance(value, Mapping):
+        if isinstance(value, dict):
             return self._describe(list(value.items()))
         if isinstance(value, list | tuple):
             return repr(list(map(self._describe, value)))

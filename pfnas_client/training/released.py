@@ -22,7 +22,7 @@ def released_receipts(folder: Path, net: Supernet) -> list[Receipt]:
         result = json.loads(read_bytes(folder / "result.json", _MAX_RESULT_BYTES))
     except ValueError:
         return []
-    if not isinstance(result, dict) or not _RESULT_KEYS <= result.keys():
+    if not isinstance(result, dict) or _RESULT_KEYS - result.keys():
         return []
     receipts = [Receipt.of("result.json", json.dumps(result, indent=1).encode())]
     for model_format in ("onnx", "tflite"):

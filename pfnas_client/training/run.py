@@ -179,7 +179,7 @@ class _Run:
         return earlier
 
     def _forget_earlier_if_different(self) -> None:
-        """Makes sure that only the same run resumes. Another one is refused, or dropped by force."""
+        """Refuses an earlier run that is not this one or, with force, drops it."""
         differences = self._differences()
         if differences and not self._folder.force:
             folder = self._folder.path

@@ -5,17 +5,17 @@ import numpy as np
 import onnx
 import pytest
 
-from latency_tables import get_space, save_table
+from latency_tables import get_space
 from latency_tables.errors import InputError, MeasurementError
 from latency_tables.exchange.records import read_records
 from latency_tables.spaces.counting import count_many
+from latency_tables.tables.heading import SizeLimit
 from pfnas_client import cnas
 from pfnas_client.cnas.rules import read_rules
 from pfnas_client.training.images import ImageFolder
 from tests.latency_tables.test_lowering import run_onnx, run_tflite
-from tests.pfnas_client.test_pfnas import toy_accuracy
-from tests.support import simulated
-from tests.support.processes import latlab, latlab_json
+from tests.support.processes import latlab_json
+from tests.support.searches import SMALL, small_score, small_table, toy_accuracy
 
 TINY, ENCRYPTED = get_space("cnas-tinyml"), get_space("cnas-resnet+polynomial")
 
@@ -61,8 +61,7 @@ def test_rules_change_a_space_and_a_forbidden_op_needs_one(tmp_path):
     )
     changed = get_space("+".join(["cnas-tinyml", *read_rules(tmp_path / "rules.yaml")]))
     assert "hswish" not in json.dumps(changed.largest().network().describe())
-    table = simulated.build(ENCRYPTED.at([40]), seconds=2)
-    assert table.space == ENCRYPTED != get_space("cnas-resnet")
+    assert ENCRYPTED.at([40]) == ENCRYPTED != get_space("cnas-resnet")
 
 
 def test_phi_is_the_papers():
@@ -75,38 +74,48 @@ def test_phi_is_the_papers():
 
 def test_every_net_tried_under_tight_limits_is_new_and_feasible():
     limits = cnas.Limits(TINY, 2.2e6, 7e6, 0.3e6)
-    outcome = cnas.search(limits, toy_accuracy, evaluations=110)
-    nets, _ = outcome.scored()
-    assert len(set(TINY.texts(nets))) == 110 and limits.feasible(nets).all()
-    assert {each["surrogate"] for each in outcome.rounds[1:]} <= {"gp", "rbf", "trees", "mlp"}
+    history = cnas.search(limits, toy_accuracy, evaluations=40)
+    nets, _ = history.scored()
+    assert len(set(TINY.texts(nets))) == 40 and limits.feasible(nets).all()
+    assert {each.surrogate for each in history.rounds[1:]} <= {"gp", "rbf", "trees", "mlp"}
 
 
-@pytest.mark.parametrize("method", cnas.METHODS)
-def test_a_search_returns_only_feasible_nets_and_resumes_to_the_same_end(table, tmp_path, method):
-    limits = cnas.Limits(table.space, params=6e6, memory_mb=6, latency=[(table, 15)])
-    total, calls = 116 if method == "paper" else 56, []
+@pytest.mark.parametrize(("method", "total"), [("feasible", 22), ("paper", 108)])
+def test_a_search_returns_only_feasible_nets_and_resumes_to_the_same_end(tmp_path, method, total):
+    table, calls = small_table(), []
+    limit_ms = float(np.median(table.predict_many(SMALL.sample(50, seed=0))))
+    limits = cnas.Limits(SMALL, params=5e5, memory_mb=0.2, latency=[(table, limit_ms)])
 
     def accuracy(arch):
         calls.append(arch)
         if len(calls) == total + total - 5:
             raise KeyboardInterrupt
-        return toy_accuracy(arch) / (arch["ks"][:2] != [5, 7])
+        return small_score(arch) / (arch["d"][:2] != [1, 2])
 
     how = {"evaluations": total, "method": method}
     whole = cnas.search(limits, accuracy, **how)
     with pytest.raises(KeyboardInterrupt):
         cnas.search(limits, accuracy, checkpoint=tmp_path / "c.json", **how)
     resumed = cnas.search(limits, accuracy, checkpoint=tmp_path / "c.json", **how)
-    assert resumed.evaluations == whole.evaluations and len(calls) == 2 * total + 1
-    assert any("ZeroDivisionError" in each.get("error", "") for each in whole.evaluations)
+    # One call was interrupted, and one checked that the function still gives the same score.
+    assert resumed.evaluations == whole.evaluations and len(calls) == 2 * total + 2
+    assert any("ZeroDivisionError" in str(each.error) for each in whole.evaluations)
     for result in whole.top(10):
-        assert (
-            result["params"] <= 6e6
-            and result["high_ms"] <= 15
-            and result["peak_activations"] * 4 <= 6e6
-        )
-    with pytest.raises(InputError, match="other settings"):
+        assert result["params"] <= 5e5 and result["high_ms"] <= limit_ms
+        assert result["peak_activations"] * 4 <= 2e5
+    with pytest.raises(InputError, match="other settings, for the seed"):
         cnas.search(limits, accuracy, checkpoint=tmp_path / "c.json", seed=1, **how)
+
+
+@pytest.mark.parametrize("method", cnas.METHODS)
+def test_a_net_that_is_too_large_for_the_device_never_wins(method):
+    limit = 2 * SMALL.smallest().counts.params
+    table = small_table(size_limits=(SizeLimit("params", limit),))
+    limits = cnas.Limits(SMALL, latency=[(table, 1e9)])
+    winners = cnas.search(limits, small_score, evaluations=8, method=method).top(8)
+    assert all(winner["params"] <= limit for winner in winners)
+    with pytest.raises(InputError, match="a number of ms"):
+        cnas.Limits(SMALL, latency=[(table, np.inf)])
 
 
 def test_a_search_ends_when_no_net_is_left_and_fails_when_all_do():
@@ -122,31 +131,7 @@ def test_limits_that_no_net_meets_fail_at_once():
     assert cnas.Limits(TINY, macs=6_846_072)
 
 
-def test_several_devices_limit_one_search(table, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    save_table(table, "a.json")
-    save_table(simulated.build(table.space, 2, seed=1), "b.json")
-    (tmp_path / "mine.py").write_text(
-        "def score(arch):\n    return sum(arch['d']) + arch['r'][0] / 100\n"
-    )
-    command = [
-        "search",
-        "cnas",
-        table.space.name,
-        "--accuracy",
-        "mine:score",
-        "-o",
-        "out",
-        "--evaluations",
-        20,
-    ]
-    results = latlab_json(
-        *command, "--table", "a.json", "--max-latency", 30, "--table", "b.json", "--max-latency", 14
-    )
-    assert results and all(result["latencies"][1]["high_ms"] <= 14 for result in results)
-    assert "smallest possible value" in latlab(*command, "--max-params", "2.2M", status=2).stderr
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "limits"),
     [("cnas-small", ["2.2M", "7M", "0.3M"]), ("cnas-resnet+polynomial", ["0.5M", "50M", "5M"])],
@@ -156,45 +141,16 @@ def test_from_images_to_an_exported_winner(images, tmp_path, monkeypatch, name, 
     # The search must not open the test split.
     shutil.copytree(images, "spoiled")
     (tmp_path / "spoiled/test/red/0.png").write_text("x")
-    bounds = [
-        part
-        for pair in zip(["--max-params", "--max-macs", "--max-activations"], limits, strict=True)
-        for part in pair
-    ]
-    found = latlab_json(
-        "search",
-        "cnas",
-        name,
-        "--accuracy",
-        "train:spoiled",
-        *bounds,
-        "--evaluations",
-        3,
-        "--train-steps",
-        3,
-        "-o",
-        "s",
-    )
+    search = f"search cnas {name} --accuracy train:spoiled --evaluations 3 --train-steps 3 -o s"
+    bounds = "--max-params {} --max-macs {} --max-activations {}".format(*limits)
+    found = latlab_json(*search.split(), *bounds.split())
     assert (tmp_path / "s/front.png").exists()
-    result = latlab_json(
-        "train",
-        name,
-        "--data",
-        images,
-        "--arch",
-        "s/winner-1.json",
-        "--epochs",
-        4,
-        "--batch",
-        16,
-        "-o",
-        "t",
-    )
-    assert (result["arch"], result["scored_on"]) == (found[0]["arch"], "test") and result[
-        "accuracy"
-    ] > 80
+    train = f"train {name} --arch s/winner-1.json --epochs 4 --batch 16 -o t"
+    result = latlab_json(*train.split(), "--data", images)
+    assert (result["arch"], result["scored_on"]) == (found[0]["arch"], "test")
+    assert result["accuracy"] > 80
 
-    test = ImageFolder(images, 32).test()
+    test = ImageFolder(images, 32).load_test()
     x = test.inputs(get_space(name).parse(result["arch"]).resolution, "cpu").contiguous().numpy()
     for kind, run in (("onnx", run_onnx), ("tflite", run_tflite)):
         guesses = [

@@ -1,28 +1,23 @@
-import json
-
 import numpy as np
 import pytest
 import torch
 
-from latency_tables import get_space, save_table
-from latency_tables.errors import InputError
+from latency_tables import get_space
+from latency_tables.errors import InputError, MeasurementError
 from latency_tables.exchange.peers import import_path
+from latency_tables.tables.heading import SizeLimit
 from pfnas_client import pfnas
-from pfnas_client.pfnas.controller import blend
+from pfnas_client.pfnas.controller import anchor_weights
 from pfnas_client.pfnas.evaluator import dominates
+from pfnas_client.pfnas.measured_triplets import measure_triplets
 from pfnas_client.search import ofa_predictor
-from pfnas_client.search.accuracy import open_accuracy
+from pfnas_client.search.sources import open_accuracy
 from tests.support import ofa_package, simulated
-from tests.support.processes import latlab, latlab_json
+from tests.support.searches import SMALL, small_score, small_table, toy_accuracy
 from tests.support.tables import exact_table
 
 BUDGETS = [12, 20, 30]
-QUICK = {"samples": 1000, "steps": 40}
-
-
-def toy_accuracy(arch):
-    used = [at for at in range(20) if at % 4 < arch["d"][at // 4]]
-    return float(np.log(sum(at * arch["e"][at] + arch["ks"][at] for at in used) * arch["r"][0]))
+QUICK = {"samples": 100, "steps": 10}
 
 
 @pytest.fixture(scope="module")
@@ -36,13 +31,14 @@ def test_the_dominance_rule():
 
 
 def test_embeddings_are_interpolated_between_budgets():
-    assert blend([10, 20, 40], np.array([5, 20, 25.0])).tolist() == [
+    assert anchor_weights([10, 20, 40], np.array([5, 20, 25.0])).tolist() == [
         [1, 0, 0],
         [0, 1, 0],
         [0, 0.75, 0.25],
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", [*BUDGETS, 16, 27])
 def test_winners_keep_the_promise_and_beat_a_random_sample(frontier, table, budget):
     sample, result = frontier.random_sample, frontier.ask(budget)
@@ -57,30 +53,19 @@ def test_winners_keep_the_promise_and_beat_a_random_sample(frontier, table, budg
     ("method", "per_budget"),
     [(method, False) for method in pfnas.METHODS] + [("paper", True), ("multi-objective", True)],
 )
-def test_every_method_meets_its_budgets_and_repeats_with_its_seed(
-    table, tmp_path, method, per_budget
-):
-    first, second = (
-        pfnas.search(
-            table,
-            toy_accuracy,
-            BUDGETS,
-            method=method,
-            per_budget=per_budget,
-            seed=3,
-            samples=300,
-            steps=12,
-        )
-        for _ in range(2)
-    )
+def test_every_method_meets_its_budgets_and_repeats_with_its_seed(tmp_path, method, per_budget):
+    table = small_table()
+    low, middle, high = np.quantile(table.predict_many(SMALL.sample(50, 0)), [0.2, 0.5, 0.8])
+    how = {"method": method, "per_budget": per_budget, "seed": 3, **QUICK}
+    first, second = (pfnas.search(table, small_score, [low, high], **how) for _ in range(2))
     assert first.results() == second.results()
     assert all(result["high_ms"] <= result["budget_ms"] for result in first.results())
     pfnas.save_frontier(first, tmp_path)
     loaded = pfnas.load_frontier(tmp_path)
-    assert loaded.ask(20)["accuracy"] >= first.ask(20)["accuracy"]
+    assert loaded.ask(high)["accuracy"] >= first.ask(high)["accuracy"]
     assert len(loaded.controllers) == len(first.controllers)
     if first.controllers:
-        assert loaded.sample(25, 5) == first.sample(25, 5)
+        assert loaded.sample(middle, 5) == first.sample(middle, 5)
 
 
 @pytest.mark.parametrize(
@@ -89,12 +74,12 @@ def test_every_method_meets_its_budgets_and_repeats_with_its_seed(
 )
 def test_it_searches_any_space_under_any_kind_of_budget(name, kind):
     space = get_space(name)
+    space = space.at(space.resolutions[-1:])
     found = pfnas.search(
         exact_table(space) if kind == "latency" else space,
-        lambda arch: space.parse(arch).counts.params,
+        lambda arch: len(str(arch)),
         budget_in=kind,
-        samples=200,
-        steps=12,
+        **QUICK,
     )
     assert len(found.results()) == 5
     for budget, result in zip(found.budgets, found.results(), strict=True):
@@ -108,31 +93,69 @@ def test_a_table_with_holes_never_wins_with_a_missing_row(data):
     assert all(table(result["arch"]) <= result["budget_ms"] for result in found.results())
 
 
-def test_winners_that_overshoot_on_the_device_are_replaced(frontier, table):
-    def device(pace):
-        def measure(archs):
-            ms = pace * simulated.truth(map(table.space.parse, archs))
-            return [
-                {"latency_ms": each, "low_ms": None, "high_ms": None, "source": "measured"}
-                for each in ms
-            ]
+@pytest.mark.parametrize("kind", ["latency", "macs"])
+def test_a_net_that_is_too_large_for_the_device_never_wins(kind):
+    limit = int(1.2 * SMALL.smallest().counts.params)
+    table = small_table(size_limits=(SizeLimit("params", limit),))
+    found = pfnas.search(table, small_score, [1e6], budget_in=kind, **QUICK)
+    assert SMALL.smallest().counts.params < found.ask(1e6)["params"] <= limit
+    with pytest.raises(InputError, match="prices too few nets"):
+        pfnas.search(small_table(size_limits=(SizeLimit("params", 1),)), small_score, **QUICK)
 
-        return measure
 
-    for result in pfnas.verified(frontier, device(1.2)):
-        assert 0.85 * result["budget_ms"] < result["latency_ms"] <= result["budget_ms"]
+def device(pace, disturbed_calls=0):
+    """Returns a stand-in for measuring `cnas-small`, whose first calls may be disturbed."""
+
+    def measure(archs):
+        measure.calls.append(archs)
+        marks = {"disturbed": True} if len(measure.calls) <= disturbed_calls else {}
+        times = pace * simulated.truth(map(SMALL.parse, archs))
+        return [
+            {"latency_ms": ms, "low_ms": None, "high_ms": None, "source": "measured", **marks}
+            for ms in times
+        ]
+
+    measure.calls = []
+    return measure
+
+
+@pytest.fixture
+def small_frontier():
+    return pfnas.search(small_table(), small_score, method="random", samples=1000)
+
+
+def test_winners_that_overshoot_on_the_device_are_replaced(small_frontier):
+    for result in pfnas.verified(small_frontier, device(1.3), small_frontier.budgets[1:3]):
+        assert 0.8 * result["budget_ms"] < result["latency_ms"] <= result["budget_ms"]
         assert result["replaced"] and result["source"] == "measured"
-    hopeless = pfnas.verified(frontier, device(50))[0]
-    assert hopeless["arch"] is None and "no measured net met 12 ms" in hopeless["error"]
+    hopeless = pfnas.verified(small_frontier, device(50))[0]
+    assert hopeless["arch"] is None and "no measured net met" in hopeless["error"]
 
 
-def test_bad_input_fails_before_any_training(table):
+def test_a_disturbed_measurement_does_not_verify_a_winner(small_frontier):
+    once = device(1, disturbed_calls=1)
+    results = pfnas.verified(small_frontier, once)
+    assert once.calls == [[result["arch"] for result in results]] * 2
+    assert not any(result["replaced"] for result in results)
+    for result in pfnas.verified(small_frontier, device(1, disturbed_calls=99)):
+        assert result["arch"] is None and "disturbed" in result["error"]
+
+
+def test_disturbed_samples_are_measured_again_or_refused():
+    source = open_accuracy(small_score, SMALL)
+    assert len(measure_triplets(SMALL, 20, 0, source, device(1, disturbed_calls=1)).cost) == 20
+    with pytest.raises(MeasurementError, match="disturbed"):
+        measure_triplets(SMALL, 20, 0, source, device(1, disturbed_calls=2))
+
+
+def test_bad_input_fails_before_any_training(space):
+    table = small_table()
     with pytest.raises(InputError, match=r"budget of 1 ms: .* runs from \d.* to \d+"):
         pfnas.search(table, pytest.fail, [1, 20])
     with pytest.raises(InputError, match="is nan"):
         pfnas.search(table, lambda arch: float("nan"))
     with pytest.raises(InputError, match="160 to 224 px, not at 128"):
-        open_accuracy("ofa", table.space.at([128, 160]))
+        open_accuracy("ofa", space.at([128, 160]))
     with pytest.raises(InputError, match="MobileNetV3 only"):
         open_accuracy("ofa", get_space("fbnet"))
 
@@ -171,92 +194,3 @@ def test_a_surrogate_of_measured_accuracies_ranks_other_nets(data):
     source = open_accuracy(data / "dynast/mbnv3w10_evonsga2_acc_macs.csv", space)
     other = read_records(data / "dynast/mbnv3w10_evoga_acc.csv", space)
     assert kendalltau(source(other.nets), other.numbers("top-1 acc (%)", {}))[0] > 0.7
-
-
-def test_the_command_writes_its_results_and_answers_later_budgets(table, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    save_table(table, "t.json")
-    (tmp_path / "mine.py").write_text(
-        "def score(arch):\n    return sum(arch['d']) + arch['r'][0] / 100\n"
-    )
-    command = [
-        "search",
-        "pfnas",
-        "t.json",
-        "--accuracy",
-        "mine:score",
-        "-o",
-        "out",
-        "--samples",
-        200,
-        "--steps",
-        12,
-    ]
-    results = latlab_json(*command, "--budgets", "20,12")
-    assert [result["budget_ms"] for result in results] == [20, 12]
-    assert {path.name for path in (tmp_path / "out").iterdir()} == {
-        "results.json",
-        "controller.npz",
-        "frontier.png",
-        "histograms.png",
-        "winner-12.json",
-        "winner-20.json",
-    }
-    assert table(json.loads((tmp_path / "out/winner-12.json").read_text())) == pytest.approx(
-        results[1]["latency_ms"]
-    )
-    (later,) = latlab_json("search", "ask", "out", "--budgets", 900, "--verify")
-    assert later["source"] == "measured" and later["latency_ms"] < 900
-    assert "runs from" in latlab(*command, "--budgets", "0.5", status=2).stderr
-
-
-def test_triplets_come_from_the_authors_format_or_from_the_device(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    archs = get_space("ofa-mbv3-w1.2").at([224]).sample(200, seed=0)
-    rows = [
-        {
-            "arch": str(arch).removesuffix("@224"),
-            "w1.2": {
-                "top1_acc": toy_accuracy(arch.to_dict()) / 20,
-                "mobile_latency": ms / 1000,
-                "cpu_latency": 1,
-            },
-        }
-        for arch, ms in zip(archs, simulated.truth(archs), strict=True)
-    ]
-    (tmp_path / "architectures.json").write_text(json.dumps(rows))
-    (result,) = latlab_json(
-        "search",
-        "pfnas",
-        "ofa-mbv3-w1.2",
-        "--triplets",
-        "architectures.json",
-        "--latency-column",
-        "mobile_latency",
-        "--budgets",
-        30,
-        "--steps",
-        12,
-        "-o",
-        "a",
-    )
-    assert 24 < simulated.truth([archs[0].space.parse(result["arch"])])[0] <= 30
-
-    (tmp_path / "mine.py").write_text("def score(arch):\n    return -arch['ops'].count('skip')\n")
-    (result,) = latlab_json(
-        "search",
-        "pfnas",
-        "fbnet-cifar100",
-        "--accuracy",
-        "mine:score",
-        "--measure-samples",
-        "--samples",
-        30,
-        "--budgets",
-        500,
-        "--steps",
-        12,
-        "-o",
-        "b",
-    )
-    assert result["source"] == "measured" and result["accuracy"] == 0

@@ -5,6 +5,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pytest
+
 from tests.support.postgres import free_port
 from tests.support.processes import latlab_json, started
 
@@ -18,6 +20,7 @@ def score(arch):
 """
 
 
+@pytest.mark.slow
 def test_candidates_are_scored_on_a_real_cluster_and_failures_recorded(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text(_SCORE)
@@ -32,16 +35,18 @@ def test_candidates_are_scored_on_a_real_cluster_and_failures_recorded(tmp_path,
     head = ["start", "--head", "--block", "--disable-usage-stats", "--include-dashboard=false"]
     head += ["--node-ip-address=127.0.0.1", f"--port={port}", "--num-cpus=2", "--num-gpus=0"]
     head += ["--object-store-memory=100000000"]
+    ray, unbuffered = Path(sys.executable).with_name("ray"), os.environ | {"PYTHONUNBUFFERED": "1"}
     with (
         tempfile.TemporaryDirectory(dir="/tmp") as short_path,  # for its sockets
-        started(*head, f"--temp-dir={short_path}", program=[Path(sys.executable).with_name("ray")],
-                env=os.environ | {"PYTHONUNBUFFERED": "1"}) as cluster,
-    ):  # fmt: skip
+        started(*head, f"--temp-dir={short_path}", program=[ray], env=unbuffered) as cluster,
+    ):
         assert any("Ray runtime started" in line for line in cluster.stdout)
-        results = latlab_json(
-            "search", "cnas", "cnas-small", "--accuracy", "mine:score", "--evaluations", 24,
-            "--ray", f"127.0.0.1:{port}", "-o", "out",
-        )  # fmt: skip
+        search = "search cnas cnas-small --accuracy mine:score --evaluations 24 -o out"
+        # It gets a process of its own, because Ray leaves threads and hooks behind.
+        command = [*search.split(), "--ray", f"127.0.0.1:{port}"]
+        results = latlab_json(*command, cwd=tmp_path)
+        # Resuming scores one net again, which must happen on a worker too.
+        assert latlab_json(*command, cwd=tmp_path) == results
     evaluations = json.loads((tmp_path / "out/evaluations.json").read_text())["evaluations"]
     errors = " ".join(each.get("error", "") for each in evaluations)
     assert len(evaluations) == 24 and "ZeroDivisionError" in errors and "died" in errors
