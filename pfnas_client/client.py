@@ -103,6 +103,7 @@ class Client:
     ) -> LatencyTable:
         """Fetches the table that the server answers from. Calling it with an arch gives c(α).
 
+        Given a `Space` or its file, it prefers a table that has all of that space's resolutions.
         Where a kernel table stands in for the space's own, its prices for the space are returned.
         """
         if space is None:
@@ -112,11 +113,7 @@ class Client:
             is_as_asked = table.own_space is not None or space == KERNEL_TABLE_NAME
             return table if is_as_asked else table.on(self.space(space))
         wanted = get_space(space)
-        try:
-            table = self._current_table(device, wanted.name, target)
-        except NotFoundError:  # The server need not know a space for a kernel table to price it.
-            table = self._current_table(device, KERNEL_TABLE_NAME, target)
-        return table.on(wanted)
+        return self._table_for(device, wanted, target).on(wanted)
 
     def upload(
         self, table: LatencyTable | str | os.PathLike[str], device: str | None = None
@@ -271,13 +268,35 @@ class Client:
             raise MeasurementError(job["error"] or f"job {job['id']} was {job['status']}")
         return job
 
+    def _table_for(self, device: str | None, space: Space, target: TargetChoice) -> LatencyTable:
+        """Fetches a table for all of a space's resolutions, or for some, or a kernel table."""
+        with suppress(NotFoundError):
+            return self._current_table(device, space.name, target, space.resolutions)
+        try:
+            return self._current_table(device, space.name, target)
+        except NotFoundError:
+            # The server need not know a space for a kernel table to price it.
+            with suppress(NotFoundError):
+                return self._current_table(device, KERNEL_TABLE_NAME, target)
+            raise
+
     def _current_table(
-        self, device: str | None, space_name: str | None, target: TargetChoice
+        self,
+        device: str | None,
+        space_name: str | None,
+        target: TargetChoice,
+        resolutions: Iterable[int] = (),
     ) -> LatencyTable:
         """Fetches the table that the server would answer such a query from."""
-        target_text = json.dumps(dict(target)) if isinstance(target, Mapping) else target
-        query = {"device": device, "space": space_name, "target": target_text}
-        return self.table(self._server.ask("GET", "/tables/current", None, **query)["id"])
+        entry = self._server.ask(
+            "GET",
+            "/tables/current",
+            device=device,
+            space=space_name,
+            target=json.dumps(dict(target)) if isinstance(target, Mapping) else target,
+            resolutions=",".join(map(str, resolutions)) or None,
+        )
+        return self.table(entry["id"])
 
     def _send_new_model(self, model_id: str, content: Content) -> None:
         """Sends a model that the server lacks, in pieces, so that it is never copied whole."""

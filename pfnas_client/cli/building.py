@@ -75,7 +75,7 @@ def build(
         raise InputError("give -o, the file to write the table to")
     sizes = options.read_resolutions(resolutions)
     more: BuildOptions = {"cover": models, "shapes": read_shapes(shape or []), "fresh": fresh}
-    space = KERNEL_TABLE_NAME if of_kernels else open_space(space_name, server)
+    space = KERNEL_TABLE_NAME if of_kernels else open_space(space_name, server, device)
 
     kind = table_file_kind(KernelTable if of_kernels else Table, "build")
     destination = Destination(output, kind, force, report) if output else None

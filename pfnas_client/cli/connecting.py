@@ -69,8 +69,11 @@ def open_device(
             yield OpenDevice(client, Where())
 
 
-def open_space(name: str, server: str | None = None) -> "Space":
-    """Returns a built-in space, one from a file, or else one that the server knows by name."""
+def open_space(name: str, server: str | None = None, device: str | None = None) -> "Space":
+    """Returns a built-in space, one from a file, or else one that the server knows by name.
+
+    For the device `local`, the user's own database stands in for a server.
+    """
     from latency_tables.spaces.builtin_spaces import is_space
     from latency_tables.spaces.loading import get_space, is_space_file
 
@@ -78,7 +81,7 @@ def open_space(name: str, server: str | None = None) -> "Space":
         return get_space(name)
     if Path(name).is_file():
         raise InputError(f"{name} is neither a space (.yaml, .py) nor a model (.onnx, .tflite)")
-    if server:
+    if server or device == LOCAL_DEVICE:
         with open_server(server) as client:
             return client.space(name)
     if looks_like_file(name):

@@ -59,7 +59,7 @@ def bench(
         with open_device(server, device, settings) as opened:
             results = _bench_models(opened, models, shape or [], visits, per_op)
     else:
-        space = open_space(subject, server)
+        space = open_space(subject, server, device)
         archs = space.texts(options.read_archs(space, more, file).nets)
         with (
             open_device(server, device, settings) as (client, where),

@@ -46,11 +46,21 @@ def predict(
     models = options.read_models(subjects or [], file, shape)
     if models and space_name:
         raise InputError("--space is for archs: a model file needs none")
+    if device and not models and table_name != KERNEL_TABLE_NAME:
+        # Which of the device's tables answers depends on the resolutions of the archs.
+        space = open_space(table_name, server, device)
+        if space_name and open_space(space_name, server, device) != space:
+            raise InputError(f"--space is for ops: with --device, {table_name} is the space")
+        archs = options.read_archs(space, subjects, file)
+        table = device_table(server, device, space.at(archs.resolutions))
+        emit_latencies(_price_archs(table, space, archs, per_op), per_op, as_json)
+        return
+
     table = device_table(server, device, table_name) if device else open_table(table_name, server)
     if models:
         results = _price_models(table, models, shape or [])
     else:
-        space = open_space(space_name, server) if space_name else table.on().space
+        space = open_space(space_name, server, device) if space_name else table.on().space
         results = _price_archs(table, space, options.read_archs(space, subjects, file), per_op)
     emit_latencies(results, per_op, as_json)
 

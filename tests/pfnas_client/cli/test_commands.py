@@ -14,6 +14,7 @@ import pytest
 
 from latency_tables import get_space, load_table, save_table
 from pfnas_client import Client
+from pfnas_client.cli.connecting import open_server
 from pfnas_client.cli.output import JobProgress
 from profiler_server.lab import Options
 from profiler_server.serving import running
@@ -132,6 +133,20 @@ def test_the_device_local_needs_no_server(device):
         assert priced["table"] == built["id"]
         assert priced["latency_ms"] == pytest.approx(measured["latency_ms"], rel=0.02)
     assert latlab_json("check", built["id"], *local)["holds"]
+
+
+def test_the_devices_table_that_has_the_resolution_answers(device):
+    space = get_space("own.yaml")
+    usual = latlab_json(*BUILD)["id"]
+    smaller = latlab_json(*BUILD, "--resolutions", 16)["id"]
+    for arch, table_id in ((space.largest(), usual), (space.at([16]).largest(), smaller)):
+        (priced,) = latlab_json("predict", "own.yaml", arch, "--device", "local")
+        assert priced["table"] == table_id
+    with open_server(None) as client:
+        assert (client.cost("local", space).id, client.cost("local", space.at([16])).id) == (
+            usual,
+            smaller,
+        )
 
 
 def test_a_dry_run_leads_with_the_time_and_admits_when_it_knows_only_the_least(device):
