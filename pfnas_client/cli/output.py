@@ -33,7 +33,9 @@ def say(text: str) -> None:
 
 def emit(document: Any, as_json: bool, text: str) -> None:
     """Prints the command's result on stdout: the document as JSON, or else the text."""
-    streams().results.write(f"{json.dumps(document) if as_json else text}\n")
+    # An unbuffered Python overlooks a write that a full disk cuts short. The line break is a
+    # write of its own here, so that one fails in its place.
+    print(json.dumps(document) if as_json else text, file=streams().results)
 
 
 def emit_rows(rows: Sequence[Row], columns: Sequence[str], as_json: bool) -> None:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
+from latency_tables.base.identifiers import KERNEL_TABLE_NAME
 from latency_tables.base.outputs import make_folder, require_replaceable, write_file
 from latency_tables.errors import InputError, excerpt, listing
 from pfnas_client.cli import options

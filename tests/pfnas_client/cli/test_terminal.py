@@ -141,6 +141,13 @@ def test_a_pipe_that_nobody_reads_is_an_error():
     assert done.returncode == 2
 
 
+def test_a_result_that_is_cut_short_is_an_error_even_without_buffering():
+    command = subprocess.list2cmdline([*LATLAB, "sample", "fbnet", "-n", "100"])
+    line = f"ulimit -f 1; PYTHONUNBUFFERED=1 {command} >archs"
+    done = subprocess.run(line, shell=True, capture_output=True, text=True)
+    assert done.returncode == 2 and "cannot write to standard output" in done.stderr
+
+
 def test_any_failure_of_the_system_gets_a_message():
     full = OSError(errno.ENOSPC, "No space left on device", "/tmp/latlab-x")
     with mock.patch("pfnas_client.cli.archs.open_space", side_effect=full):
