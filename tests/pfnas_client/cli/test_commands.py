@@ -309,3 +309,13 @@ def test_a_servers_table_is_found_by_its_device_and_a_search_notices_an_edited_s
         assert latlab_json(*search, "-o", "c", "--evaluations", 4)[0]["high_ms"] <= 30
         Path("score.py").write_text("def of(arch):\n    return sum(arch['ks'])\n")
         assert "score" in latlab(*search, "-o", "c", "--evaluations", 6, status=2).stderr
+
+
+def test_an_empty_postgresql_database_is_set_up_only_where_the_environment_names_it(
+    postgres, monkeypatch
+):
+    url = postgres.new_database()
+    assert "--new-db" in latlab("token", "create", "me", "--db", url, status=2).stderr
+    monkeypatch.setenv("LATLAB_DB", url)
+    latlab("token", "create", "me")
+    assert [each["name"] for each in latlab_json("token", "list")] == ["me"]
