@@ -44,7 +44,7 @@ NOT_RUN = re.compile(r"--(adb|provider cuda|db postgresql|command|cores 2|thread
 # These measure model files, or another runtime, which only this machine itself can.
 MEASURED_FOR_REAL = re.compile(r"\.onnx|\.tflite|--runtime")
 # The pages that train nets, or that measure much on this machine, take over ten seconds.
-SLOW_PAGES = {"cnas.md", "lab.md", "models.md", "own-spaces.md", "pfnas.md", "training.md"}
+SLOW_PAGES = {"cnas.md", "lab.md", "models.md", "own-spaces.md", "training.md"}
 LESS_EFFORT = {
     "build": {"--seconds": 10},
     "bench": {"--visits": 1},
@@ -249,7 +249,7 @@ def execute(code, names):
 
 
 @pytest.mark.parametrize(
-    "page", as_cases((page for page in PAGES if blocks(page, "python")), {"pfnas.md"})
+    "page", as_cases((page for page in PAGES if blocks(page, "python")), slow=())
 )
 def test_python_examples_run(page, folder, request):
     names = {}
