@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-ShowProgress = Callable[[float, str], None]
+ReportProgress = Callable[[float, str], None]
 """Takes the share of the work that is done, from 0 to 1, and a note on what is happening."""
 
 
-def show_nothing(share: float, note: str) -> None:
+def ignore_progress(share: float, note: str) -> None:
     """Ignores a report of progress."""

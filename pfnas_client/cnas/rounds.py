@@ -25,7 +25,7 @@ from pfnas_client.cnas.saved_search import (
     read_saved_search,
     write_saved_search,
 )
-from pfnas_client.progress import ShowProgress, show_nothing
+from pfnas_client.progress import ReportProgress, ignore_progress
 from pfnas_client.results_folder import Receipt
 from pfnas_client.search.accuracy import OldScores
 from pfnas_client.search.settings import SearchSettings, settings_change, space_settings, table_hash
@@ -48,7 +48,7 @@ def search(
     force: bool = False,
     options: SourceOptions | None = None,
     ray_address: str | None = None,
-    progress: ShowProgress = show_nothing,
+    progress: ReportProgress = ignore_progress,
 ) -> History:
     """Evaluates nets until there are `evaluations` of them, or until no new net is left.
 
@@ -109,7 +109,7 @@ class Search:
                 "were, choose another -o, or add --force to start again"
             )
 
-    def finish(self, progress: ShowProgress) -> History:
+    def finish(self, progress: ReportProgress) -> History:
         """Runs the rounds that are left, and saves the scores however that ends."""
         try:
             with self._evaluator() as evaluate:
@@ -160,7 +160,7 @@ class Search:
             return nullcontext(partial(evaluate_here, self.accuracy))
         return ray_cluster(self._ray_address, self._source, self.accuracy.space, self._options)
 
-    def _run_rounds(self, evaluate: Evaluate, progress: ShowProgress) -> None:
+    def _run_rounds(self, evaluate: Evaluate, progress: ReportProgress) -> None:
         history = self.history
         while len(history.evaluations) < self._total:
             if not history.pending:

@@ -24,7 +24,7 @@ from pfnas_client.pfnas.policy_gradient import (
     train_on_reward,
     train_with_feedback,
 )
-from pfnas_client.progress import ShowProgress, show_nothing
+from pfnas_client.progress import ReportProgress, ignore_progress
 from pfnas_client.search.accuracy import Accuracy
 from pfnas_client.search.costs import CostFunction
 from pfnas_client.search.evolution import evolve
@@ -56,7 +56,7 @@ def search(
     triplets: Triplets | None = None,
     steps: int = DEFAULT_STEPS,
     seed: int = 0,
-    progress: ShowProgress = show_nothing,
+    progress: ReportProgress = ignore_progress,
 ) -> Frontier:
     """Searches a table's space, and returns a frontier that answers any budget.
 
@@ -139,7 +139,7 @@ class _Run:
     is_cheap: bool
     steps: int
     rng: np.random.Generator
-    progress: ShowProgress
+    progress: ReportProgress
 
     def draw_sample(self, count: int) -> Triplets:
         """Returns random nets with their costs and scores."""

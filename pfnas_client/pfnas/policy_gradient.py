@@ -106,7 +106,7 @@ def _rank_advantages(
     advantages: Tensor = (rewards - rewards.transpose(1, 2)).sign().mean(dim=2)
     advantages -= _LAST_OVERSHOOT_PENALTY * done**2 * torch.from_numpy(costs > budgets).view(shape)
     advantages -= advantages.mean(dim=1, keepdim=True)
-    return advantages.flatten()
+    return torch.flatten(advantages)
 
 
 def _objective(

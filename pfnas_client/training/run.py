@@ -13,7 +13,7 @@ from latency_tables.errors import InputError, listing
 from latency_tables.lowering.model_file import can_write, model_bytes
 from latency_tables.spaces.space import Arch, Space
 from latency_tables.spaces.variants import changed
-from pfnas_client.progress import ShowProgress, show_nothing
+from pfnas_client.progress import ReportProgress, ignore_progress
 from pfnas_client.results_folder import ResultsFolder
 from pfnas_client.training import checkpoints, requirements
 from pfnas_client.training.checkpoints import Checkpoint, RunRecord, Schedule
@@ -41,7 +41,7 @@ def train(
     arch: Arch | None = None,
     schedule: Schedule | None = None,
     provider: str = "cpu",
-    progress: ShowProgress = show_nothing,
+    progress: ReportProgress = ignore_progress,
     *,
     force: bool = False,
     inputs: tuple[Path, ...] = (),
@@ -112,8 +112,6 @@ class _Run:
             start_sha256=self._start.sha256() if self._start else None,
         )
         self._forget_earlier_if_different()
-        if schedule.start_from and not (self._start or self._earlier):
-            raise InputError(f"there is no checkpoint {schedule.start_from}")
 
     def trainer(self, images: Images, device: torch.device) -> Trainer:
         """Returns a trainer that goes on from the checkpoint, or else one that begins the run."""
@@ -136,7 +134,7 @@ class _Run:
             self._record = replace(self._record, start_sha256=start_sha256)
         return trainer
 
-    def train(self, trainer: Trainer, progress: ShowProgress) -> None:
+    def train(self, trainer: Trainer, progress: ReportProgress) -> None:
         """Runs the trainer. It saves a checkpoint now and then, on Ctrl-C, and at the end."""
         make_folder(self._folder.path)
         saved_at = time.monotonic()
@@ -190,6 +188,9 @@ class _Run:
             )
         if differences:
             self._earlier = None
+        start_from = self._record.schedule.start_from
+        if start_from and not (self._start or self._earlier):
+            raise InputError(f"there is no checkpoint {start_from} to start again from")
 
     def _differences(self) -> list[str]:
         """Returns a phrase for each way in which the earlier run is known to differ."""
