@@ -11,7 +11,7 @@ from pfnas_client.cli.target_options import GivenOptions, settings_like
 
 if TYPE_CHECKING:
     from latency_tables import Space, Table
-    from pfnas_client.pfnas.verification import Measurement
+    from pfnas_client.results import Latency
 
 _VISITS_TO_VERIFY = 9
 
@@ -32,7 +32,7 @@ class DeviceChoice(NamedTuple):
 class MeasureArchs(Protocol):
     """Measures archs afresh, and returns a result for each."""
 
-    def __call__(self, archs: list[str], visits: int = ...) -> Sequence["Measurement"]: ...
+    def __call__(self, archs: list[str], visits: int = ...) -> Sequence["Latency"]: ...
 
 
 def require_latency_budget(budget_in: str) -> None:
@@ -56,7 +56,7 @@ def measuring(
         if server:
             _require_offered(client.devices(), str(choice.device), settings)
 
-        def measure(archs: list[str], visits: int = _VISITS_TO_VERIFY) -> Sequence["Measurement"]:
+        def measure(archs: list[str], visits: int = _VISITS_TO_VERIFY) -> Sequence["Latency"]:
             with job_progress("Measuring") as show:
                 return client.benchmark(
                     space, archs, visits=visits, fresh=True, progress=show, **where

@@ -10,7 +10,8 @@ from latency_tables.base.arrays import Floats
 from latency_tables.errors import InputError, MeasurementError, listing
 from latency_tables.exchange.records import Records, read_records
 from latency_tables.spaces.space import Space
-from pfnas_client.pfnas.verification import DISTURBED, Measure, Measurement
+from pfnas_client.pfnas.verification import DISTURBED, Measure
+from pfnas_client.results import Latency
 from pfnas_client.search.accuracy import Accuracy
 from pfnas_client.search.sources import read_accuracies
 from pfnas_client.search.triplets import Triplets
@@ -74,7 +75,7 @@ def require_same_scale(file: TripletsFile, accuracy: Accuracy) -> None:
         )
 
 
-def _usable_ms(result: Measurement) -> float | None:
+def _usable_ms(result: Latency) -> float | None:
     return None if result.get("disturbed") else result["latency_ms"]
 
 

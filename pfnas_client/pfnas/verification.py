@@ -1,18 +1,16 @@
 """Keeps the promise of a budget: it measures the winners, and replaces those that overshoot."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from latency_tables.errors import InputError
 from pfnas_client.pfnas.frontier import Frontier
+from pfnas_client.results import Latency
 from pfnas_client.search.triplets import Triplets
 from pfnas_client.search.winners import Winner
 
-Measurement = Mapping[str, Any]
-"""One of the results of `Client.benchmark`."""
-Measure = Callable[[list[str]], Sequence[Measurement]]
-"""Measures archs now, and returns a result for each."""
+Measure = Callable[[list[str]], Sequence[Latency]]
+"""Measures archs now, and returns a result for each, as `Client.benchmark` does."""
 
 DISTURBED = "other programs disturbed the measurement; try again when the device is idle"
 
@@ -56,13 +54,13 @@ class _Attempt:
     winner: Winner | None = None
     problem: str = ""
 
-    def judge(self, pick: Triplets, measurement: Measurement) -> None:
+    def judge(self, pick: Triplets, measurement: Latency) -> None:
         """Accepts the net, or else prepares the next try."""
         upper_ms = measurement["high_ms"] or measurement["latency_ms"]
         if measurement.get("disturbed"):
             self.problem = DISTURBED
         elif upper_ms and upper_ms <= self.budget_ms:
-            figures = {key: measurement[key] for key in _MEASURED_KEYS}
+            figures = {key: measurement.get(key) for key in _MEASURED_KEYS}
             described = self.frontier.describe(pick, self.budget_ms)
             self.winner, self.is_settled = described | figures | {"replaced": self.replaced}, True
         else:
