@@ -106,7 +106,7 @@ def _rank_advantages(
     advantages: Tensor = (rewards - rewards.transpose(1, 2)).sign().mean(dim=2)
     advantages -= _LAST_OVERSHOOT_PENALTY * done**2 * torch.from_numpy(costs > budgets).view(shape)
     advantages -= advantages.mean(dim=1, keepdim=True)
-    return torch.flatten(advantages)
+    return advantages.flatten()
 
 
 def _objective(
@@ -115,9 +115,9 @@ def _objective(
     """Returns what a step maximises. Only the decisions that affected a net get its credit."""
     log_probabilities, entropies = controller(nets, budgets)
     is_effective = effective_decisions(controller.space, nets)[:, controller.order].T
-    gains: Tensor = (log_probabilities * torch.from_numpy(is_effective)).sum(0) * advantages
-    gains = gains + _FIRST_ENTROPY_WEIGHT * (1 - done) * entropies.sum(0)
-    return gains.mean()
+    gains = (log_probabilities * torch.from_numpy(is_effective)).sum(0) * advantages
+    exploration = _FIRST_ENTROPY_WEIGHT * (1 - done) * entropies.sum(0)
+    return torch.mean(gains + exploration)
 
 
 def _ascend(optimiser: torch.optim.Optimizer, controller: Controller, objective: Tensor) -> None:

@@ -150,8 +150,8 @@ def test_disturbed_samples_are_measured_again_or_refused():
 
 def test_bad_input_fails_before_any_training(space):
     table = small_table()
-    with pytest.raises(InputError, match=r"budget of 1 ms: .* runs from \d.* to \d+"):
-        pfnas.search(table, pytest.fail, [1, 20])
+    with pytest.raises(InputError, match=r"budget of 0.001 ms: .* runs from \d.* to \d+"):
+        pfnas.search(table, pytest.fail, [0.001, 20])
     with pytest.raises(InputError, match="is nan"):
         pfnas.search(table, lambda arch: float("nan"))
     with pytest.raises(InputError, match="160 to 224 px, not at 128"):
