@@ -1,8 +1,6 @@
 """Reads users' files, within a limit on their size. `outputs` writes them."""
 
 import mmap
-import os
-import secrets
 from pathlib import Path
 
 from latency_tables.errors import InputError
@@ -64,29 +62,3 @@ def _known_size(path: Path) -> int:
         return path.stat().st_size if path.is_file() else 0
     except OSError:
         return 0
-
-
-def require_writable(path: Path) -> None:
-    """For a command to call before its long work, not after."""
-    if path.is_dir():
-        raise InputError(f"cannot write {path}: it is a folder")
-    if not path.parent.is_dir():
-        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
-    if not os.access(path if path.is_char_device() else path.parent, os.W_OK):
-        raise InputError(f"cannot write {path}: permission denied")
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    require_writable(path)
-    if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
-        path.write_bytes(content)
-        return
-    path = path.resolve()
-    draft = path.with_name(f".latlab-{secrets.token_hex(4)}")
-    try:
-        draft.write_bytes(content)
-        draft.replace(path)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        draft.unlink(missing_ok=True)

@@ -12,7 +12,7 @@ from pfnas_client.cli.options import looks_like_file
 from pfnas_client.cli.target_options import SELECTING, GivenOptions
 
 if TYPE_CHECKING:
-    from latency_tables import LatencyTable, Space, Table
+    from latency_tables import LatencyTable, Space
     from pfnas_client.client import Client
 
 LOCAL_DEVICE = "local"
@@ -113,10 +113,6 @@ def device_table(
         _require_local(device)
     with open_server(server) as client:
         return client.cost(device, space, target)
-
-
-def for_archs(table: "LatencyTable", space: "Space | None") -> "Table":
-    return table.on(space)
 
 
 def _require_local(device: str | None) -> None:

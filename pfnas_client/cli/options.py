@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
@@ -102,12 +101,6 @@ class GivenArchs(NamedTuple):
     def resolutions(self) -> set[int]:
         """The resolutions that occur among the archs."""
         return set(self.nets[:, -1].tolist())
-
-
-def with_settings(command: Callable[..., None]) -> Callable[..., None]:
-    from pfnas_client.cli import target_options
-
-    return target_options.with_settings(command)
 
 
 def read_integers(text: str, option: str) -> list[int]:

@@ -5,11 +5,9 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from latency_tables.base.typed_json import from_json
-from latency_tables.errors import InputError
 from latency_tables.protocol.target import Target
 from pfnas_client.cli.terminal import one_line, streams
 
@@ -73,31 +71,6 @@ def _cell(value: Any) -> str:
 def describe_target(target: Mapping[str, Any]) -> str:
     """Returns one line that shows a target from a server's answer."""
     return from_json(Target, target).describe()
-
-
-def claim_folder(folder: Path, own_file: str) -> None:
-    """Makes a search's folder, unless another kind of search has its results there."""
-    from latency_tables.base.disk import require_writable
-    from latency_tables.base.outputs import make_folder
-
-    if (folder / "results.json").exists() and not (folder / own_file).exists():
-        raise InputError(f"{folder} holds other results; choose another -o")
-    make_folder(folder)
-    require_writable(folder / own_file)
-
-
-def write_winners(
-    folder: Path, named: dict[Any, dict[str, Any]], results: list[dict[str, Any]]
-) -> None:
-    """Winners of an earlier search in this folder are removed."""
-    from latency_tables.base.disk import write_whole
-
-    for stale in folder.glob("winner-[0-9]*.json") if (folder / "results.json").exists() else ():
-        stale.unlink()
-    write_whole(folder / "results.json", json.dumps(results, indent=1).encode())
-    for name, result in named.items():
-        if result["arch"]:
-            write_whole(folder / f"winner-{name}.json", json.dumps(result["subnet"]).encode())
 
 
 @contextmanager

@@ -47,23 +47,28 @@ def predict(
     models = options.read_models(subjects or [], file, shape)
     if models and space_name:
         raise InputError("--space is for archs: a model file needs none")
-    if device and not models and table_name != KERNEL_TABLE_NAME:
-        # Which of the device's tables answers depends on the resolutions of the archs.
+
+    if models:
+        table = _table_to_price_from(table_name, server, device)
+        results = _price_models(table, models, shape or [])
+    elif device and table_name != KERNEL_TABLE_NAME:
         space = open_space(table_name, server, device)
         if space_name and open_space(space_name, server, device) != space:
             raise InputError(f"--space is for ops: with --device, {table_name} is the space")
         archs = options.read_archs(space, subjects, file)
+        # Which of the device's tables answers depends on the resolutions of the archs.
         table = device_table(server, device, space.at(archs.resolutions))
-        emit_latencies(_price_archs(table, space, archs, per_op), per_op, as_json)
-        return
-
-    table = device_table(server, device, table_name) if device else open_table(table_name, server)
-    if models:
-        results = _price_models(table, models, shape or [])
+        results = _price_archs(table, space, archs, per_op)
     else:
+        table = _table_to_price_from(table_name, server, device)
         space = open_space(space_name, server, device) if space_name else table.on().space
         results = _price_archs(table, space, options.read_archs(space, subjects, file), per_op)
     emit_latencies(results, per_op, as_json)
+
+
+def _table_to_price_from(name: str, server: str | None, device: str | None) -> "LatencyTable":
+    """Returns the table with this file or id or, with a device, its table for this space."""
+    return device_table(server, device, name) if device else open_table(name, server)
 
 
 def _price_models(table: "LatencyTable", models: list[Path], shape: list[str]) -> list["Latency"]:
