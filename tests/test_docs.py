@@ -122,6 +122,7 @@ def with_predictor(text, request):
 
 def with_less_effort(line):
     """Returns a command with the options that make it quick, in the place of its own."""
+    line = re.sub(r" --epochs \S+", "", line)  # `train` takes --minutes in its place.
     for command, options in LESS_EFFORT.items():
         if line.startswith(f"latlab {command} "):
             for option, value in options.items():
