@@ -26,5 +26,3 @@ Building a table also uses SciPy and scikit-learn:
     rule_learning       fits the fusion rules
     cost_learning       fits each family's cost, with the trees from `boosting`
 """
-
-OPS = "ops"  # This stands where a space's name would.
