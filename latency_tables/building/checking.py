@@ -7,7 +7,12 @@ from typing import Any
 import numpy as np
 
 from latency_tables.base.arrays import Floats
-from latency_tables.fitting.judging import IGNORES_THE_NET, ignores_the_net, mean_error
+from latency_tables.fitting.judging import (
+    IGNORES_THE_NET,
+    explains_nothing,
+    ignores_macs,
+    mean_error,
+)
 from latency_tables.protocol.target import Target
 from latency_tables.tables.heading import HeldOutNet
 from latency_tables.tables.interface import CheckNet, LatencyTable
@@ -54,10 +59,14 @@ def check_table(
         f"This is not the table's target: {name} is {now}, and was {then}."
         for name, (then, now) in changed.items()
     ]
-    if ignores_the_net(np.array([net.macs for net in nets], dtype=float), measured_ms):
+    predicted_ms = np.array([net.prediction.latency_ms for net in nets])
+    macs = np.array([net.macs for net in nets], dtype=float)
+    was_ignored = table.error is not None and IGNORES_THE_NET in table.error.warnings
+    if was_ignored or (
+        ignores_macs(macs, measured_ms) and explains_nothing(predicted_ms, measured_ms)
+    ):
         problems.append(IGNORES_THE_NET)
 
-    predicted_ms = np.array([net.prediction.latency_ms for net in nets])
     error_percent = mean_error(predicted_ms, measured_ms)
     shift = float(np.median(measured_ms / predicted_ms))
     labels = [net.label for net in nets]

@@ -11,12 +11,13 @@ from latency_tables.base.arrays import Floats
 from latency_tables.tables.heading import HeldOutNet, Interval, Validation, Verdict
 
 IGNORES_THE_NET = (
-    "The timings do not depend on the net: large and small nets take the same time. "
-    "Check that the device really runs the model that it is given."
+    "The timings do not depend on the net in any way that shows: large and small nets take the "
+    "same time. Check that the device really runs the model that it is given."
 )
 
 _NOISE_MULTIPLE = 1.5  # An error within this many times the repeat noise is not the table's fault.
 _MOST_UNEXPLAINED_FAILURES = 0.05
+_WIDEST_NOISE = 0.12  # Timings whose logarithms spread more widely than this depend on something.
 _LATER_WANDER = 1.5  # A pace that wanders ends further from its mean than it was on average.
 _NETS_FOR_A_QUANTILE = 100
 _LISTED_NETS = 200
@@ -77,7 +78,9 @@ def judge(held_out: HeldOut, circumstances: Circumstances, poor_percent: float) 
         grade = "noisy"
     if circumstances.unexplained_failure_share > _MOST_UNEXPLAINED_FAILURES:
         grade = "poor"
-    if ignores_the_net(circumstances.macs, circumstances.ms):
+    if ignores_macs(circumstances.macs, circumstances.ms) and explains_nothing(
+        predicted, corrected
+    ):
         grade = "poor"
         warnings.append(IGNORES_THE_NET)
 
@@ -113,7 +116,16 @@ def verdict(
     return "good"
 
 
-def ignores_the_net(macs: Floats, ms: Floats) -> bool:
+def explains_nothing(predicted_ms: Floats, measured_ms: Floats) -> bool:
+    """Says whether predictions tell nets apart hardly better than one constant would.
+
+    A GPU at batch 1 can ignore MACs too, but a table explains its timings by their launches.
+    """
+    misses, spread = np.log(measured_ms / predicted_ms).std(), np.log(measured_ms).std()
+    return bool(misses + 1e-9 >= 0.85 * spread)
+
+
+def ignores_macs(macs: Floats, ms: Floats) -> bool:
     """Says whether nets of clearly different sizes took the same time, noise aside.
 
     It compares the third of the nets that have the most MACs with the third that have the fewest.
@@ -127,8 +139,10 @@ def ignores_the_net(macs: Floats, ms: Floats) -> bool:
     more_work = log_macs[large].mean() - log_macs[small].mean()
     more_time = np.median(log_ms[large]) - np.median(log_ms[small])
     standard_error = np.sqrt((log_ms[large].var() + log_ms[small].var()) / third)
-    # Even a GPU that is bound by its launches takes longer than this for more work.
-    return bool(more_work > np.log(1.2) and more_time <= max(0.01 * more_work, standard_error))
+    # A few nets can hide a real trend by chance, but then they differ widely among themselves.
+    are_alike = log_ms.std() < _WIDEST_NOISE and more_time + standard_error < more_work / 4
+    has_no_trend = more_time <= max(more_work / 100, 2 * standard_error)
+    return bool(more_work > np.log(1.2) and are_alike and has_no_trend)
 
 
 def mean_error(predicted: Floats, measured: Floats) -> float:
@@ -163,6 +177,7 @@ def _calibrate(log_misses: Floats, relative_sd: Floats, pace_sd: float) -> Inter
     if has_many:
         reach = float(np.quantile(scores, min(1, 0.955 * (count + 1) / count)))
     else:
-        reach = special.stdtrit(max(count - 1, 1), 0.975) * max(np.sqrt(np.mean(scores**2)), 0.8)
+        typical_score = max(float(np.sqrt(np.mean(scores**2))), 0.8)
+        reach = float(special.stdtrit(max(count - 1, 1), 0.975)) * typical_score
     relative = np.sqrt(unexplained + (_LATER_WANDER * pace_sd) ** 2)
-    return Interval(float(relative), max(float(reach), 1e-3))
+    return Interval(float(relative), max(reach, 1e-3))

@@ -10,7 +10,7 @@ from latency_tables import get_space
 from latency_tables.building import checking
 from latency_tables.building.visit_log import VisitRecord
 from latency_tables.errors import MeasurementError, NotCoveredError
-from latency_tables.fitting.judging import mean_error, verdict
+from latency_tables.fitting.judging import ignores_macs, mean_error, verdict
 from latency_tables.network.blocks import make_block
 from latency_tables.spaces.layout import lay_out
 from tests.support import simulated
@@ -159,6 +159,15 @@ def test_a_device_that_ignores_the_net_gives_a_poor_table_that_does_not_hold(noi
     nets = table.nets_to_check()
     check = checking.check_table(table, nets, np.full(len(nets), 5.0), table.target)
     assert check.mean_percent < check.tolerance_percent and not check.holds
+
+
+@pytest.mark.parametrize("name", ["ofa-mbv3-w1.2", "fbnet", "cnas-small"])
+def test_a_dozen_nets_show_whether_a_device_ignores_them(name):
+    archs, rng = get_space(name).sample(300, seed=0), np.random.default_rng(0)
+    macs, ms = np.array([arch.counts.macs for arch in archs]), simulated.truth(archs)
+    draws = [(rng.choice(300, 12), np.exp(rng.normal(0, 0.02, 12))) for _ in range(500)]
+    assert sum(ignores_macs(macs[nets], ms[nets] * noise) for nets, noise in draws) <= 1
+    assert np.mean([ignores_macs(macs[nets], 5 * noise) for nets, noise in draws]) > 0.85
 
 
 def test_a_table_holds_only_on_its_own_target(table):

@@ -110,6 +110,14 @@ def test_a_fit_of_many_rows_takes_memory_in_proportion_to_them():
     assert mean_error(features.usage(nets) @ fit.row_ms, ms) < 2
 
 
+def test_a_device_that_is_bound_by_its_launches_is_not_said_to_ignore_the_net():
+    space = get_space("fbnet-cifar100")
+    archs = space.sample(50, seed=0)
+    ms = np.array([sum(len(block.nodes) for block in a.network().blocks) / 20 for a in archs])
+    assert fit_table(space, space.encode(archs), ms).error.verdict == "good"
+    assert fit_table(space, space.encode(archs), np.full(50, 5.0)).error.verdict == "poor"
+
+
 def test_the_manuals_worked_example():
     """One visit to a net of two blocks, each with a prior sd of 10%, and a noise of 1%."""
     prior = Prior(Matrix(np.diag([0.1, 0.3])))

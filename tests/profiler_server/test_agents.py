@@ -119,9 +119,7 @@ def test_a_net_that_the_server_will_not_write_is_a_failure_of_that_net(url, spac
         measurer.fetch(ModelRequest(format="pickle", network=network))
 
 
-def test_a_lease_that_would_be_too_long_is_cut_and_the_rest_is_handed_back(
-    url, agent, monkeypatch
-):
+def test_a_lease_that_would_be_too_long_is_cut_and_the_rest_is_handed_back(url, agent, monkeypatch):
     monkeypatch.setattr(agent_work, "_FULL_LEASE_CHARS", 1)
     device = agent()
     assert Client(url).benchmark(WIDE, [WIDE.smallest()], visits=12)[0]["visits"] == 12
