@@ -2,6 +2,7 @@
 
 import re
 from decimal import Decimal
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,6 +13,7 @@ from pfnas_client.cli import options
 from pfnas_client.cli.connecting import device_table, open_space, open_table
 from pfnas_client.cli.output import aligned, emit, progress_bar, reserve_stdout, say
 from pfnas_client.cli.search_options import check_source_options, named_files, refuse_unused
+from pfnas_client.cli.strict import typed_order
 from pfnas_client.search import SOURCES
 
 if TYPE_CHECKING:
@@ -88,13 +90,13 @@ def cnas(
     table_names, devices, limits_ms = table or [], device or [], max_latency or []
     if space.lower().endswith(".json") and limits_ms and not (table_names or devices):
         table_names = [space]  # A table that stands for its space also gives the latencies.
-    _require_clear_pairs(context, table_names, devices, limits_ms)
+    limits_ms = _tables_first(context, limits_ms, len(table_names) + len(devices))
     weight_of = _read_weights(weights)
     refuse_unused("--weights memory", "memory" in weight_of, max_memory is not None, "--max-memory")
     refuse_unused("--weights latency", "latency" in weight_of, bool(limits_ms), "--max-latency")
 
     pixels = options.read_resolutions(resolutions)
-    searched = _open_with_rules(space, rules, server).at(pixels)
+    searched = _open_with_rules(space, rules, server, next(iter(devices), None)).at(pixels)
     tables = [open_table(name, server) for name in table_names]
     tables += [device_table(server, name, searched) for name in devices]
     limits = Limits(
@@ -122,31 +124,30 @@ def cnas(
     _print_winners(winners, [*table_names, *devices], as_json)
 
 
-def _require_clear_pairs(
-    context: typer.Context, tables: list[str], devices: list[str], limits_ms: list[float]
-) -> None:
-    """Makes sure that the limits, in their order, belong to the tables and then to the devices."""
-    if len(tables) + len(devices) != len(limits_ms):
+def _tables_first(context: typer.Context, limits_ms: list[float], count: int) -> list[float]:
+    """Returns the limits of the tables and then those of the devices.
+
+    Each limit belongs to the --table or the --device that was typed in the same position.
+    """
+    if len(limits_ms) != count:
         raise InputError("give one --max-latency for each --table or --device, in the same order")
-    if not (tables and devices):
-        return
-    # The parser shows where each option first appears, but not how their repeats alternate.
-    first_seen = list(context.params)
-    if len(tables) > 1 or first_seen.index("device") < first_seen.index("table"):
-        raise InputError(
-            "it is not clear which --max-latency belongs to which --table or --device. Give one "
-            "--table before any --device, or give every table as --table, with a device's id from "
-            "`latlab tables`"
-        )
+    owners = typed_order(context, "table", "device") or ["table"] * count
+    alternate = typed_order(context, "table", "device", "max_latency")[::2] == owners
+    if not alternate and ("device", "table") in pairwise(owners):
+        raise InputError("put each --max-latency right after its own --table or --device")
+    pairs = sorted(zip(owners, limits_ms, strict=True), key=lambda pair: pair[0] == "device")
+    return [limit for _, limit in pairs]
 
 
-def _open_with_rules(name: str, rules: Path | None, server: str | None) -> "Space":
+def _open_with_rules(
+    name: str, rules: Path | None, server: str | None, device: str | None
+) -> "Space":
     from latency_tables.spaces.builtin_spaces import plain_name
     from latency_tables.spaces.variants import changed
     from pfnas_client.cnas.rules import read_rules
 
     spelled = read_rules(rules) if rules else []
-    return changed(open_space(name, server), list(map(plain_name, spelled)))
+    return changed(open_space(name, server, device), list(map(plain_name, spelled)))
 
 
 def _at_shared_resolutions(space: "Space", tables: list["LatencyTable"]) -> "Space":

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from latency_tables.errors import InputError
+from pfnas_client.cli.inputs import space_files
 
 if TYPE_CHECKING:
     from pfnas_client.search.sources import SourceOptions
@@ -36,5 +37,4 @@ def check_source_options(
 
 def named_files(*arguments: str | Path | None) -> list[Path]:
     """Returns the paths that arguments may stand for. A space's file may be followed by rules."""
-    texts = [str(argument) for argument in arguments if argument]
-    return [Path(name) for text in texts for name in (text, text.partition("+")[0])]
+    return [path for argument in arguments if argument for path in space_files(str(argument))]

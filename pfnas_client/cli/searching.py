@@ -216,10 +216,10 @@ def _open_space_and_table(
             raise InputError("this is a kernel table: name the space to search with --space")
         table = opened.on(open_space(for_space, server).at(pixels) if for_space else None)
     elif choice.device and not has_own_timings:
-        space = open_space(name, server).at(pixels)
+        space = open_space(name, server, choice.device).at(pixels)
         table = device_table(server, choice.device, space, choice.settings or None).on(space)
     else:
-        return open_space(name, server), None
+        return open_space(name, server, choice.device), None
     return table.space, table
 
 

@@ -8,6 +8,8 @@ from typer.core import TyperCommand, TyperOption
 
 from latency_tables.errors import InputError, excerpt
 
+_TYPED_ORDER = "latlab.typed_order"
+
 
 class StrictCommand(TyperCommand):
     """A command that refuses an option with two different values, or with an empty one.
@@ -41,8 +43,14 @@ class StrictCommand(TyperCommand):
             as_list = copy.copy(option)
             as_list.multiple = True
             lenient.params.append(as_list)
-        values_by_name, _, _ = lenient.make_parser(ctx).parse_args(list(args))
+        values_by_name, _, in_order = lenient.make_parser(ctx).parse_args(list(args))
+        ctx.meta[_TYPED_ORDER] = [option.name for option in in_order]
         return values_by_name
+
+
+def typed_order(context: typer.Context, *names: str) -> list[str]:
+    """Returns the name of one of these options for each time that it was typed, in that order."""
+    return [name for name in context.meta[_TYPED_ORDER] if name in names]
 
 
 def make_strict(app: typer.Typer) -> None:

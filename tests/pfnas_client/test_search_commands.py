@@ -156,11 +156,20 @@ def test_several_tables_limit_one_search(no_drawing):
     assert "smallest possible value" in refusal(f"{CNAS} --max-params 2k")
 
 
+def test_a_device_and_a_table_each_get_the_limit_that_follows_them(no_drawing):
+    save_table(exact_table(SMALL.at([24, 32])), "other.json")
+    latlab("upload", "other.json", "--device", "local")
+    pairs = "--device local --max-latency 99 --table t.json --max-latency 0.001"
+    assert f"0.001 on latency in table {load_table('t.json').id}" in refusal(f"{CNAS} {pairs}")
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (f"{CNAS} --device a --max-latency 1 --table t.json --max-latency 9", "not clear which"),
-        (f"{CNAS} --table t.json --device a --table u.json" + " --max-latency 1" * 3, "not clear"),
+        (
+            f"{CNAS} --table t.json --device a --table u.json" + " --max-latency 1" * 3,
+            "right after",
+        ),
         (f"{CNAS} --table t.json", "one --max-latency"),
         (f"{CNAS} --weights latency=2", "--max-latency"),
         (f"{CNAS} --weights macs=1,macs=2", "twice"),
