@@ -52,6 +52,8 @@ def _converter(kind: Any) -> Converter:
         return partial(_literal, arguments)
     if origin in (Union, UnionType):
         return partial(_first_that_fits, [_converter(member) for member in arguments])
+    if origin in (list, tuple) and arguments[0] in (int, float):
+        return partial(_numbers, origin, arguments[0])
     if origin in (list, tuple):
         return partial(_sequence, origin, _converter(arguments[0]))
     if origin is dict:
@@ -83,6 +85,13 @@ def _literal(allowed: tuple[Any, ...], value: Any) -> Any:
 
 def _sequence(container: type, convert: Converter, value: Any) -> Any:
     return container(map(convert, _exactly(list, value)))
+
+
+def _numbers(container: type, kind: type, value: Any) -> Any:
+    """Does what `_sequence` does, with no call for each entry, since tables hold long lists."""
+    if not set(map(type, _exactly(list, value))) <= {int, kind} or not isfinite(sum(value)):
+        raise _MismatchError
+    return container(map(kind, value))
 
 
 def _mapping(convert: Converter, value: Any) -> dict[str, Any]:

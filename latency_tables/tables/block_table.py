@@ -1,7 +1,8 @@
 """A block table: the milliseconds of each block of a space, and an arch's latency as their sum."""
 
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, partial
+from math import isnan
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,14 @@ from latency_tables.spaces.loading import SpaceLike, get_space
 from latency_tables.spaces.space import ArchLike, Space
 from latency_tables.tables.block_rows import BlockRows
 from latency_tables.tables.heading import Heading, TableSummary
-from latency_tables.tables.interface import Bar, Chart, CheckNet, LatencyTable, Prediction
+from latency_tables.tables.interface import (
+    Bar,
+    Chart,
+    CheckNet,
+    LatencyTable,
+    Particulars,
+    Prediction,
+)
 
 Archs = Iterable[ArchLike] | Encoded
 
@@ -46,6 +54,7 @@ class Table(LatencyTable):
         # The row EMPTY is -1, so it picks the zero that is appended here.
         self._cell_ms = np.append(self.row_ms, 0.0)[self.layout.cells]
         self._one_per_slot = np.ones(len(self.layout.slots))
+        self._cited_id = self.source.table or self.id  # A derived table cites its kernel table.
         self._uncertainty = _uncertainty_matrix(body)
 
     @classmethod
@@ -84,14 +93,17 @@ class Table(LatencyTable):
 
     def __call__(self, arch: ArchLike) -> float:
         """Returns the milliseconds of one arch."""
-        return float(self._require_prices(self._encode_one(arch))[0])
+        return self._require_prices(self.space.encode_one(arch)).item()
 
     # Once-for-All's two evolution finders call a cost function by these names.
     predict_efficiency = get_efficiency = __call__
 
     def predict(self, arch: ArchLike) -> Prediction:
         """Returns the milliseconds of one arch, with their interval."""
-        return self._predictions(self._encode_one(arch))[0]
+        encoded = self.space.encode_one(arch)
+        totals = self._require_prices(encoded)
+        particulars = partial(self._particulars_of_one, encoded, totals)
+        return Prediction(totals.item(), self._cited_id, particulars)
 
     def predict_many(self, archs: Archs, places: Iterable[str] | None = None) -> Floats:
         """Returns the milliseconds of archs in any spelling, or of an array from `space.encode`."""
@@ -140,7 +152,7 @@ class Table(LatencyTable):
 
     def breakdown(self, arch: ArchLike) -> dict[str, float]:
         """Returns the milliseconds of each of an arch's blocks, by the name of its slot."""
-        encoded = self._encode_one(arch)
+        encoded = self.space.encode_one(arch)
         self._require_prices(encoded)
         filled = zip(self.layout.slots, self.layout.rows_of(encoded)[0], strict=True)
         return {slot.name: float(self.row_ms[row]) for slot, row in filled if row != EMPTY}
@@ -171,13 +183,6 @@ class Table(LatencyTable):
         title = f"Blocks at {self.space.resolutions[-1]} px: mean, cheapest and dearest choice"
         return Chart(title, "ms", bars)
 
-    def _encode_one(self, arch: ArchLike) -> Encoded:
-        parsed = self.space.parse(arch)
-        encoded = np.empty((1, len(parsed.codes) + 1), np.int16)
-        encoded[0, :-1] = np.frombuffer(parsed.codes.replace(b"\xff", b"\0"), np.uint8)
-        encoded[0, -1] = parsed.resolution
-        return encoded
-
     def _encoded(self, archs: Archs, places: Iterable[str] | None = None) -> Encoded:
         if not isinstance(archs, np.ndarray):
             return self.space.encode(archs, places)
@@ -189,20 +194,23 @@ class Table(LatencyTable):
     def _require_prices(self, encoded: Encoded) -> Floats:
         """Returns what `priced` does, but raises NotCoveredError in the place of any NaN."""
         totals = self.priced(encoded)
-        # Where there is a NaN, argmax finds the first one, and more quickly than isnan would.
-        if len(totals) and np.isnan(totals[totals.argmax()]):
+        # Where there is a NaN, argmax finds the first one, and more quickly than np.isnan would.
+        if len(totals) and isnan(totals[totals.argmax()]):
             raise self._not_covered(encoded[[totals.argmax()]])
         return totals
 
     def _predictions(self, encoded: Encoded) -> list[Prediction]:
         totals = self._require_prices(encoded)
+        pairs = zip(totals.tolist(), self._particulars(encoded, totals), strict=True)
+        return [Prediction(ms, self._cited_id, particulars) for ms, particulars in pairs]
+
+    def _particulars(self, encoded: Encoded, totals: Floats) -> list[Particulars]:
         factors = self.interval_factors(encoded, totals)
-        lows = highs = [None] * len(totals)
-        if factors is not None:
-            lows, highs = (totals / factors).tolist(), (totals * factors).tolist()
-        table_id = self.source.table or self.id  # A derived table cites its kernel table.
-        figures = zip(totals.tolist(), lows, highs, self.space.texts(encoded), strict=True)
-        return [Prediction(ms, low, high, table_id, arch) for ms, low, high, arch in figures]
+        listed = [None] * len(totals) if factors is None else factors.tolist()
+        return list(map(Particulars, listed, self.space.texts(encoded)))
+
+    def _particulars_of_one(self, encoded: Encoded, totals: Floats) -> Particulars:
+        return self._particulars(encoded, totals)[0]
 
     @cached_property
     def _counter(self) -> Counter:

@@ -79,7 +79,7 @@ def parse_table(content: bytes | str, name: str = "the table") -> Table | Kernel
     except KeyError as error:
         raise InputError(f"{name} is damaged: it lacks {error}") from None
     except (TypeError, ValueError, IndexError, AttributeError, OverflowError) as error:
-        raise InputError(f"{name} is damaged: {error}") from None
+        raise InputError(f"{name} is damaged, or of a later latlab: {error}") from None
 
 
 def _parse_document(content: bytes | str, name: str) -> dict[str, Any]:

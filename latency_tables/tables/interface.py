@@ -1,8 +1,7 @@
 """The one interface of a table, whether it holds blocks or kernels, and the one prediction type."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypedDict
 
 from latency_tables.models.graph import ModelGraph, Shapes
@@ -24,25 +23,55 @@ class KernelPrice(TypedDict):
     latency_ms: float
 
 
-@dataclass(slots=True)
+class Particulars(NamedTuple):
+    """What a prediction says besides its latency."""
+
+    interval_factor: float | None
+    """The ratio between the latency and either end of its interval, if the table has intervals."""
+    arch: str | None = None
+    shapes: dict[str, list[int]] | None = None
+    kernels: list[KernelPrice] | None = None
+
+
 class Prediction:
-    """The price of an arch or a model.
+    """The price of an arch or a model, from the table whose id is `table`."""
 
-    `low_ms` and `high_ms` bound a 95% interval. They are None if the table has no intervals.
-    """
+    source = "table"
 
-    latency_ms: float
-    low_ms: float | None
-    high_ms: float | None
-    table: str = field(repr=False)
-    """The id of the table that the price comes from."""
-    arch: str | None = field(default=None, repr=False)
-    shapes: dict[str, list[int]] | None = field(default=None, repr=False)
-    """The shape of each of a model's inputs."""
-    kernels: list[KernelPrice] | None = field(default=None, repr=False)
-    """A model's kernels, in running order."""
+    def __init__(
+        self, latency_ms: float, table: str, particulars: Particulars | Callable[[], Particulars]
+    ) -> None:
+        """Searches read only the latency, so a function may give the rest when it is needed."""
+        self.latency_ms = latency_ms
+        self.table = table
+        self._particulars = particulars
 
-    source: ClassVar[str] = "table"
+    @property
+    def low_ms(self) -> float | None:
+        """The low end of the 95% interval, or None if the table has no intervals."""
+        factor = self._known().interval_factor
+        return None if factor is None else self.latency_ms / factor
+
+    @property
+    def high_ms(self) -> float | None:
+        """The high end of the 95% interval, or None if the table has no intervals."""
+        factor = self._known().interval_factor
+        return None if factor is None else self.latency_ms * factor
+
+    @property
+    def arch(self) -> str | None:
+        """The text of the arch, or None for a model."""
+        return self._known().arch
+
+    @property
+    def shapes(self) -> dict[str, list[int]] | None:
+        """The shape of each of a model's inputs, or None for an arch."""
+        return self._known().shapes
+
+    @property
+    def kernels(self) -> list[KernelPrice] | None:
+        """A model's kernels in running order, or None for an arch."""
+        return self._known().kernels
 
     def result(self) -> dict[str, Any]:
         """Returns the prediction as the command line and the server print it."""
@@ -56,6 +85,15 @@ class Prediction:
         if self.arch is not None:
             return {"arch": self.arch} | figures
         return figures | {"shapes": self.shapes, "kernels": self.kernels}
+
+    def __repr__(self) -> str:
+        interval = f"low_ms={self.low_ms}, high_ms={self.high_ms}"
+        return f"Prediction(latency_ms={self.latency_ms}, {interval})"
+
+    def _known(self) -> Particulars:
+        if callable(self._particulars):
+            self._particulars = self._particulars()
+        return self._particulars
 
 
 class Bar(NamedTuple):

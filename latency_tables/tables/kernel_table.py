@@ -29,6 +29,7 @@ from latency_tables.tables.interface import (
     CheckNet,
     KernelPrice,
     LatencyTable,
+    Particulars,
     Prediction,
 )
 
@@ -151,14 +152,9 @@ class KernelTable(LatencyTable):
         self._require_within_limits(graph, float(features["macs"].sum()))
         total_ms = float(prices.ms.sum())
         factor = float(self._interval.factor((prices.total_sd_ms(features) / total_ms) ** 2))
-        return Prediction(
-            latency_ms=total_ms,
-            low_ms=total_ms / factor,
-            high_ms=total_ms * factor,
-            table=self.id,
-            shapes=graph.input_shapes,
-            kernels=_listed_kernels(graph, kernels, prices.ms),
-        )
+        listed = _listed_kernels(graph, kernels, prices.ms)
+        particulars = Particulars(factor, shapes=graph.input_shapes, kernels=listed)
+        return Prediction(total_ms, self.id, particulars)
 
     def read(self, model: ModelSource | ModelGraph, shapes: Shapes | None = None) -> ModelGraph:
         """Returns a model's graph, if it is in the format that the table's target runs."""
