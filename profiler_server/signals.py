@@ -20,7 +20,7 @@ class Signals:
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._waiting: defaultdict[str, set[asyncio.Event]] = defaultdict(set)
-        self._is_closing = False
+        self.closing = asyncio.Event()
 
     def notify(self, *keys: str) -> None:
         """Wakes the polls that wait on any of these keys. Any thread may call this."""
@@ -29,8 +29,8 @@ class Signals:
                 self._loop.call_soon_threadsafe(self._wake, keys)
 
     def close(self) -> None:
-        """Ends every long poll, so that the server can stop."""
-        self._is_closing = True
+        """Ends every long poll, so that the server can stop. Only the event loop may call this."""
+        self.closing.set()
         self.notify(*list(self._waiting))
 
     async def poll(
@@ -48,7 +48,7 @@ class Signals:
                 event.clear()
                 result = await run_in_threadpool(attempt)
                 left_s = deadline - time.monotonic()
-                if is_done(result) or left_s <= 0 or self._is_closing:
+                if is_done(result) or left_s <= 0 or self.closing.is_set():
                     return result
                 with suppress(TimeoutError):
                     await asyncio.wait_for(event.wait(), min(left_s, _RETRY_S))

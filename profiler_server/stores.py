@@ -33,4 +33,4 @@ def resolve_space(stores: Stores, given: str | Description, to_measure: bool) ->
 
 @cache
 def _stores_at(location: str) -> Stores:
-    return Stores(Database(location))
+    return Stores(Database(location, is_set_up=True))

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from contextlib import suppress
 from functools import partial
 from typing import Annotated
 
@@ -91,8 +90,14 @@ async def hold(request: Request, id: Id, agent: Annotated[str, _AGENT_ID]) -> No
                 raise registered.refusal()
 
     await run_in_threadpool(renew)
-    with suppress(TimeoutError):
-        await asyncio.wait_for(_until_dropped(request), _HOLD_POLL_S)
+    dropped = asyncio.create_task(_until_dropped(request))
+    closing = asyncio.create_task(lab_of(request).signals.closing.wait())
+    ended, pending = await asyncio.wait(
+        [dropped, closing], timeout=_HOLD_POLL_S, return_when=asyncio.FIRST_COMPLETED
+    )
+    for task in pending:
+        task.cancel()
+    if dropped in ended:
         await run_in_threadpool(leave, request, id, agent)
 
 

@@ -42,10 +42,11 @@ class DiskFullError(StorageError):
 class Database:
     """A database whose schema is up to date. Its failures are raised as StorageError."""
 
-    def __init__(self, location: str, must_exist: bool = False) -> None:
+    def __init__(self, location: str, must_exist: bool = False, is_set_up: bool = False) -> None:
         """Opens the database at an SQLAlchemy URL, or at the path of an SQLite file.
 
         With `must_exist`, a location that holds no latlab database is refused and left alone.
+        With `is_set_up`, the server has opened it already, so nothing is done until it is used.
         """
         url = _read_location(location)
         self._is_sqlite = url.get_backend_name() == "sqlite"
@@ -59,12 +60,11 @@ class Database:
         )
         if must_exist and self._is_sqlite and not Path(self._name).is_file():
             raise self._absent()
-        try:
-            with self._translating_errors():
-                self.engine = _open_sqlite(url) if self._is_sqlite else _open_postgresql(url)
-        except OSError as error:
-            kind = DiskFullError if error.errno == errno.ENOSPC else StorageError
-            raise kind(f"cannot open {self._name}: {error.strerror or error}") from None
+        self.engine = _sqlite_engine(url) if self._is_sqlite else _postgresql_engine(url)
+        if is_set_up:
+            return
+        if self._is_sqlite:
+            self._set_up_file()
         self._migrate(must_exist)
 
     @contextmanager
@@ -108,6 +108,20 @@ class Database:
         return InputError(
             f"there is no latlab database at {self._name}. Give the --db that the server uses"
         )
+
+    def _set_up_file(self) -> None:
+        """Makes an SQLite file private, and lets its readers work while someone writes."""
+        path = Path(self.location).resolve()
+        try:
+            _make_private(path)
+            # Two processes that switch a new file to WAL at once can both fail.
+            with FileLock(f"{path}.lock", mode=_PRIVATE_FILE), self.read() as connection:
+                # With this, a new file gives back the room of a deleted model.
+                connection.exec_driver_sql("PRAGMA auto_vacuum = FULL")
+                connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+        except OSError as error:
+            kind = DiskFullError if error.errno == errno.ENOSPC else StorageError
+            raise kind(f"cannot open {self._name}: {error.strerror or error}") from None
 
     def _migrate(self, must_exist: bool) -> None:
         """Runs the migrations that the database lacks, all in one transaction."""
@@ -171,11 +185,9 @@ def _read_json(text: str | bytes) -> Any:
         raise StorageError("a value in the database is damaged; restore a backup") from None
 
 
-def _open_sqlite(url: sa.URL) -> sa.Engine:
+def _sqlite_engine(url: sa.URL) -> sa.Engine:
     if url.database in (None, "", ":memory:"):
         raise InputError("--db needs a file: an in-memory database would lose every measurement")
-    path = Path(str(url.database)).resolve()
-    _make_private(path)
     engine = sa.create_engine(
         url,
         connect_args={"timeout": 60, "isolation_level": None},
@@ -185,11 +197,6 @@ def _open_sqlite(url: sa.URL) -> sa.Engine:
         hide_parameters=True,
     )
     sa.event.listen(engine, "connect", lambda raw, _: raw.execute("PRAGMA foreign_keys = ON"))
-    # Two processes that switch a new file to WAL at once can both fail.
-    with FileLock(f"{path}.lock", mode=_PRIVATE_FILE), engine.connect() as connection:
-        # With this, a new file gives back the room of a deleted model.
-        connection.exec_driver_sql("PRAGMA auto_vacuum = FULL")
-        connection.exec_driver_sql("PRAGMA journal_mode = WAL")
     return engine
 
 
@@ -209,7 +216,7 @@ def _make_private(path: Path) -> None:
                 file.chmod(stat.S_IMODE(file.stat().st_mode) & _PRIVATE_FILE)
 
 
-def _open_postgresql(url: sa.URL) -> sa.Engine:
+def _postgresql_engine(url: sa.URL) -> sa.Engine:
     try:
         return sa.create_engine(
             url.set(drivername="postgresql+psycopg"),
