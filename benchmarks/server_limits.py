@@ -39,6 +39,7 @@ from tests.support.processes import started
 from tests.support.tables import exact_table
 
 SPACE = get_space("ofa-mbv3-w1.2")
+TARGET = simulated.target(backend="CPUExecutionProvider")
 MAX_DELAY_S, MAX_SERVER_MB = 1.0, 500
 
 _MEMORY_CAP = 6 * 2**30  # The helpers inherit it, and the one that reads 1 GB may take 4.
@@ -59,7 +60,7 @@ class _Bench:
         self._url, self._server = url, server
         self.http = httpx.Client(base_url=url, timeout=400, trust_env=False)
         self.rows: list[dict[str, Any]] = []
-        registration = {"protocol": PROTOCOL, "target": to_json(simulated.target())}
+        registration = {"protocol": PROTOCOL, "target": to_json(TARGET)}
         self.target = self.http.post("/agent/targets", json=registration).json()["target"]
 
     def request(self, method: str, path: str, body: Any = None, **how: Any) -> Callable[[], Any]:
@@ -241,7 +242,7 @@ def _spaces(bench: _Bench) -> None:
     bench.post("dry run of 58,000 blocks", "/tables", dry_run | {"space": _wide_space(4)})
     bench.post("the same, 4 at once", "/tables", dry_run | {"space": "wide"}, at_once=4)
     bench.post("dry run of 73,000 blocks", "/tables", dry_run | {"space": _wide_space(5)})
-    bench.post("plan a build of 58,000 blocks", "/tables?wait=20", {"space": "wide"})
+    bench.post("plan a build of 58,000 blocks", "/tables?wait=40", {"space": "wide"})
     bench.post("its first lease", "/agent/leases", {"target": bench.target, "max_items": 256})
     _cancel_all(bench)
     deep = get_space(_deep_space())
@@ -257,7 +258,7 @@ def _tables(bench: _Bench) -> None:
     layout = lay_out(get_space(_wide_space(4)))
     rows = len(layout.recipes)
     uncertainty = RowUncertainty(np.full(rows, 0.01), np.full((rows, 41), 0.00123))
-    heading = Heading(source=Source(kind="fit"), target=simulated.target())
+    heading = Heading(source=Source(kind="fit"), target=TARGET)
     table = Table.new(heading, BlockRows.of(layout, np.ones(rows), uncertainty))
     content = table_bytes(table)
     upload = bench.request("PUT", "/tables", content.ljust(MAX_BODY_BYTES))
@@ -347,9 +348,7 @@ def limits(folder: Path, only: list[str]) -> bool:
         process = psutil.Process(server.pid)
         process.rlimit(psutil.RLIMIT_DATA, (_MEMORY_CAP, _MEMORY_CAP))
         bench = _Bench(server.stdout.readline().strip(), process)
-        bench.http.put(
-            "/tables", content=table_bytes(exact_table(SPACE, target=simulated.target()))
-        )
+        bench.http.put("/tables", content=table_bytes(exact_table(SPACE, target=TARGET)))
         for name in only or groups:
             first_row = len(bench.rows)
             groups[name](bench)

@@ -127,6 +127,7 @@ def test_a_lease_that_would_be_too_long_is_cut_and_the_rest_is_handed_back(url, 
 
 
 def test_an_agents_log_has_no_password(location, caplog):
+    caplog.set_level(logging.WARNING, "latlab.agent")
     with running(location, Options()) as url:
         pass
     stopping = threading.Event()

@@ -122,7 +122,7 @@ def fault_run(database_url, postgres, jobs, agents, seed=0, pause_s=3.0, timeout
     faults = threading.Thread(target=lab.cause_faults, args=(calm, pause_s))
     faults.start()
     try:
-        build = lab.submit("/tables", {"device": lab.devices[0], "seconds": 60})
+        build = lab.submit("/tables", {"device": lab.devices[0], "seconds": 15})
         with ThreadPoolExecutor(4) as pool:
             benchmarks = list(pool.map(benchmark, range(jobs), SPACE.sample(jobs, seed)))
         until(lambda: _is_finished(database), timeout_s)
