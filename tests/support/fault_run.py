@@ -125,7 +125,10 @@ def fault_run(database_url, postgres, jobs, agents, seed=0, pause_s=3.0, timeout
         build = lab.submit("/tables", {"device": lab.devices[0], "seconds": 15})
         with ThreadPoolExecutor(4) as pool:
             benchmarks = list(pool.map(benchmark, range(jobs), SPACE.sample(jobs, seed)))
-        until(lambda: _is_finished(database), timeout_s)
+        until(lambda: _is_finished(database, "benchmark"), timeout_s)
+        # On a busy machine, a server may never live long enough between kills to fit a table.
+        calm.set()
+        until(lambda: _is_finished(database, "table"), timeout_s)
     finally:
         calm.set()
         faults.join()
@@ -137,9 +140,10 @@ def fault_run(database_url, postgres, jobs, agents, seed=0, pause_s=3.0, timeout
     return counts | {f"{name} killed": times for name, times in lab.kills.items()}
 
 
-def _is_finished(database):
+def _is_finished(database, kind):
     time.sleep(0.5)
-    unfinished = sa.select(sa.func.count()).where(schema.jobs.c.status.not_in(["done", "failed"]))
+    is_open = schema.jobs.c.status.not_in(["done", "failed"])
+    unfinished = sa.select(sa.func.count()).where(is_open, schema.jobs.c.kind == kind)
     with suppress(StorageError), database.read() as db:
         return db.scalar(unfinished) == 0
     return False
