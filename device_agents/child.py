@@ -39,7 +39,7 @@ _PROBE = make_network([Recipe.of("conv", {"out": 16, "kernel": 3, "act": "relu"}
 _OVERRUN_GRACE_S = 5.0
 
 
-class _Worker:
+class _RequestHandler:
     """Carries out requests on one runtime."""
 
     _runtime: Runtime
@@ -94,6 +94,7 @@ class _Worker:
         return messages.Measured(visit=visit, cost_s=cost_s)
 
     def _visit(self, request: messages.Measure) -> Visit:
+        """Makes one visit to an item's network or model, whole or kernel by kernel."""
         item, content = request.item, _model_content(request)
         if item.kind == "model":
             task = Task(content=content, shapes=item.model.shapes)
@@ -174,7 +175,7 @@ def _listen(requests: queue.SimpleQueue[bytes], folder: str) -> None:
 def main(folder: str) -> None:
     """Answers requests until the parent goes."""
     # Runtimes print as they like, so replies get a descriptor of their own.
-    worker = _Worker(os.fdopen(os.dup(sys.stdout.fileno()), "wb"))
+    worker = _RequestHandler(os.fdopen(os.dup(sys.stdout.fileno()), "wb"))
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests, folder), daemon=True).start()

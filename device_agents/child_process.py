@@ -82,6 +82,7 @@ class ChildProcess:
         return reply
 
     def _next_reply(self, timeout_s: float | None) -> messages.Reply:
+        """Returns the child's next message. A timeout or a crash marks the child as broken."""
         try:
             line = self._lines.get(timeout=timeout_s)
         except queue.Empty:

@@ -74,6 +74,8 @@ class CpuTimeShortfall(Contention):
 
 
 class _LoadReading(NamedTuple):
+    """The clocks at one moment. Two readings show how much other programs have run."""
+
     wall_s: float
     ours_or_idle_s: float
     """The time that the cores have spent idle, plus this process's CPU time."""

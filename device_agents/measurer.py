@@ -79,6 +79,7 @@ class Measurer:
         return self.target
 
     def _probe(self, child: ChildProcess) -> Target:
+        """Has a new child time a trial network, and returns the target that it reports."""
         opened = child.receive(Opened, _START_TIMEOUT_S)
         self._format_to_fetch = opened.format_to_fetch
         request = Probe(
@@ -112,6 +113,7 @@ class Measurer:
             return Outcome(item=item.id, error=text, cost_s=time.perf_counter() - began_s)
 
     def _visit(self, child: ChildProcess, item: Item) -> Outcome:
+        """Fetches an item's model if it needs one, and has the child measure the item."""
         began_s = time.perf_counter()
         model_file = self._model_file(child, item)
         fetching_s = time.perf_counter() - began_s

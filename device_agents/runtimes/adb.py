@@ -59,6 +59,7 @@ class Adb:
         return Finished(int(end[1]), output[: end.start()])
 
     def _call(self, command: str, *arguments: str, timeout_s: float) -> Finished:
+        """Runs one adb command on this phone, and returns its exit status and output."""
         try:
             done = subprocess.run(
                 [self._program, "-s", self._serial, command, *arguments],

@@ -47,6 +47,8 @@ class Android(Runtime):
 
     @dataclass(frozen=True)
     class Options(Runtime.Options):
+        """The phone, its benchmark program, the delegate, and the limit on temperature."""
+
         adb: Annotated[str, Option("The serial of the Android phone.", private=True)] = ""
         benchmark_model: Annotated[
             str | None, Option("TFLite's benchmark program, built for the phone.", private=True)
@@ -173,6 +175,7 @@ class Android(Runtime):
         return ["taskset", f"{mask:x}", self._program, *words]
 
     def _delegate_flags(self) -> dict[str, Scalar]:
+        """Returns the benchmark program's flags that select the delegate."""
         is_fp16 = self.settings.precision == "fp16"
         match self.options.delegate:
             case "xnnpack":

@@ -37,6 +37,8 @@ class Command(Runtime):
 
     @dataclass(frozen=True)
     class Options(Runtime.Options):
+        """The user's program, the files that it takes, and how its output is read."""
+
         command: Annotated[str | None, Option("A program that times {model}.", private=True)] = None
         model_format: Annotated[Literal["onnx", "tflite"], Option("onnx or tflite.")] = "onnx"
         pattern: Annotated[
@@ -81,6 +83,7 @@ class Command(Runtime):
             raise failure("the command did not print positive times, one a line", log) from None
 
     def _run(self, content: bytes) -> subprocess.CompletedProcess[str]:
+        """Writes the model to a file, and runs the user's command with its placeholders filled."""
         with scratch.folder() as folder:
             values = {
                 "model": scratch.write(folder / f"model.{self.model_format}", content),
@@ -126,6 +129,7 @@ def _read_command(command: str, threads: int) -> list[str]:
 
 
 def _read_pattern(pattern: str) -> re.Pattern[str]:
+    """Compiles the user's --pattern, or raises an InputError that says what is wrong."""
     try:
         compiled = re.compile(pattern, re.MULTILINE)
     except re.error as error:

@@ -65,7 +65,7 @@ class InProcessRuntime(Runtime):
         return None
 
     def conditions(self) -> dict[str, Scalar]:
-        """Returns the facts that are stored with a visit, but that make no different target."""
+        """Returns the conditions that are stored with a visit. They are no part of the target."""
         conditions: dict[str, Scalar] = dict(host.conditions())
         if self.flushes_denormals is not None:
             conditions["denormals_flushed"] = self.flushes_denormals

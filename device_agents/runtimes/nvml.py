@@ -1,4 +1,4 @@
-"""Which NVIDIA card CUDA is using, and its clocks, temperature and throttling."""
+"""Finds the NVIDIA card that CUDA is using, and reads its clocks, temperature and throttling."""
 
 import ctypes
 import sys

@@ -169,6 +169,7 @@ class _Matcher:
                     break
 
     def _claim_back_to_convolution(self, number: int) -> None:
+        """Gives a kernel the unclaimed nodes that feed it, as far back as a Conv node."""
         pending = deque(self._owners.claimed[number])
         while pending:
             node = pending.popleft()

@@ -45,6 +45,8 @@ class OnnxRuntime(InProcessRuntime):
 
     @dataclass(frozen=True)
     class Options(Runtime.Options):
+        """The execution provider, and the arithmetic that it may use."""
+
         provider: Annotated[str, Option("A provider, such as cpu, cuda or cuda:N.")] = "cpu"
         tf32: Annotated[bool, Option("On CUDA, allow TF32 arithmetic.")] = False
 

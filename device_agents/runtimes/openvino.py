@@ -55,6 +55,8 @@ class OpenVino(InProcessRuntime):
 
     @dataclass(frozen=True)
     class Options(Runtime.Options):
+        """The format in which OpenVINO is given its models."""
+
         model_format: Annotated[Literal["onnx", "tflite"], Option("onnx or tflite.")] = "onnx"
 
     options: Options

@@ -27,6 +27,8 @@ class Torch(InProcessRuntime):
 
     @dataclass(frozen=True)
     class Options(Runtime.Options):
+        """The device that torch computes on, and how it uses CUDA."""
+
         provider: Annotated[str, Option("cpu, cuda or cuda:N.")] = "cpu"
         cuda_graph: Annotated[bool, Option("On CUDA, replay a captured graph.")] = False
         tf32: Annotated[bool, Option("On CUDA, allow TF32 arithmetic.")] = False

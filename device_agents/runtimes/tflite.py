@@ -29,6 +29,8 @@ class Tflite(InProcessRuntime):
 
     @dataclass(frozen=True)
     class Options(Runtime.Options):
+        """The delegate that the interpreter hands its operators to."""
+
         delegate: Annotated[Delegate, Option("xnnpack or none.")] = "xnnpack"
 
     options: Options

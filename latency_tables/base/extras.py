@@ -7,6 +7,8 @@ from latency_tables.errors import InputError
 
 
 class _Extra(NamedTuple):
+    """How to detect one of latlab's optional extras, and how to install it."""
+
     module: str
     """A module whose presence shows that the extra is installed."""
     packages: str

@@ -79,6 +79,7 @@ def make_folder(path: Path) -> None:
 
 
 def _require_writable_place(path: Path) -> None:
+    """Raises an InputError unless a file can be written at this path."""
     if path.is_dir():
         raise InputError(f"cannot write {path}: it is a folder")
     if not path.parent.is_dir():

@@ -1,1 +1,1 @@
-"""From timings of whole nets to milliseconds per row, with an honest error."""
+"""Fits each row's milliseconds to timings of whole nets, and estimates the table's error."""

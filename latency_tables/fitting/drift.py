@@ -31,9 +31,9 @@ class Drift:
         main_mean = self.in_main_period @ self.interpolation / self.in_main_period.sum()
         independent, random_walk = np.eye(knots), np.tri(knots) / np.sqrt(knots)
         self.jitter: Floats = independent - main_mean @ independent
-        """The root of a prior in which the knots are independent."""
+        """A square root R of the prior covariance R·Rᵀ under which the knots are independent."""
         self.wander: Floats = random_walk - main_mean @ random_walk
-        """The root of a prior in which the knots make a random walk."""
+        """A square root of the prior covariance under which the knots make a random walk."""
 
         visits = np.flatnonzero(~self.in_main_period)
         others, columns = np.unique(period[visits], return_inverse=True)

@@ -43,6 +43,7 @@ def likeliest_scales(
     flattened = np.array(grams).reshape(len(grams), -1)
 
     def loss_and_gradient(log_scales: Floats) -> tuple[float, Floats]:
+        """Returns the scales' negative log posterior, up to a constant, and its gradient."""
         variances = np.exp(2 * log_scales)
         covariance = fixed + (variances @ flattened).reshape(fixed.shape)
         factor = linalg.cholesky(covariance, check_finite=False)
@@ -118,6 +119,7 @@ class Posterior:
         return np.hstack(errors)
 
     def _dual_form(self) -> Callable[[Floats], Floats]:
+        """Returns the map from observations to the posterior mean, solved per observation."""
         root = self._prior.root
         covariance = self._prior.covariance_of(self._design)
         covariance[np.diag_indices_from(covariance)] += 1
@@ -130,6 +132,7 @@ class Posterior:
         return mean
 
     def _primal_form(self) -> Callable[[Floats], Floats]:
+        """Returns the map from observations to the posterior mean, solved per unknown."""
         design = self._design
         precision = self._prior.upper_precision + (design.T @ design).toarray(order="F")
         factor = linalg.cho_factor(precision, overwrite_a=True, check_finite=False)

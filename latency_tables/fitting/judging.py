@@ -18,6 +18,8 @@ IGNORES_THE_NET = (
 _NOISE_MULTIPLE = 1.5  # An error within this many times the repeat noise is not the table's fault.
 _MOST_UNEXPLAINED_FAILURES = 0.05
 _WIDEST_NOISE = 0.12  # Timings whose logarithms spread more widely than this depend on something.
+_QUANTILE_COVERAGE = 0.955  # This is a little over 95%, since the quantile is itself an estimate.
+_LEAST_UNEXPLAINED_SHARE = 0.25  # The fit's own variance never accounts for all of the misses.
 _LATER_WANDER = 1.5  # A pace that wanders ends further from its mean than it was on average.
 _NETS_FOR_A_QUANTILE = 100
 _LISTED_NETS = 200
@@ -170,12 +172,13 @@ def _calibrate(log_misses: Floats, relative_sd: Floats, pace_sd: float) -> Inter
     """Returns the interval that holds 95% of such misses, widened for the drift that was seen."""
     count = len(log_misses)
     has_many = count >= _NETS_FOR_A_QUANTILE
-    # With many nets a quantile sets the reach, so outliers need not inflate the variance as well.
+    # With many nets a quantile sets the width, so outliers need not inflate the variance as well.
     squares = np.minimum(log_misses**2, np.quantile(log_misses**2, 0.95 if has_many else 1))
-    unexplained = max(squares.mean() - np.mean(relative_sd**2), squares.mean() / 4, 1e-8)
+    least_unexplained = max(_LEAST_UNEXPLAINED_SHARE * squares.mean(), 1e-8)
+    unexplained = max(squares.mean() - np.mean(relative_sd**2), least_unexplained)
     scores = np.abs(log_misses) / np.sqrt(relative_sd**2 + unexplained)
     if has_many:
-        reach = float(np.quantile(scores, min(1, 0.955 * (count + 1) / count)))
+        reach = float(np.quantile(scores, min(1, _QUANTILE_COVERAGE * (count + 1) / count)))
     else:
         typical_score = max(float(np.sqrt(np.mean(scores**2))), 0.8)
         reach = float(special.stdtrit(max(count - 1, 1), 0.975)) * typical_score

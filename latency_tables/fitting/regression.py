@@ -173,6 +173,7 @@ class _Regression:
         self._pinned = np.zeros(self._rows, dtype=bool)
 
     def _fit_prior_mean(self, lone_ms: Floats | None) -> None:
+        """Sets each row's prior mean, by regressing the nets' timings on their rows' terms."""
         features, seen = self._features, self._seen
         terms = features.terms if lone_ms is None else np.column_stack([features.terms, lone_ms])
         coefficients, self._weight = fit_terms(seen.usage @ terms, seen.ms, seen.trust)

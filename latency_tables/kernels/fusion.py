@@ -49,7 +49,7 @@ def fuse(
     A whole model takes and gives plain tensors. A block from the middle of a net may be given
     `blocked_inputs`, and without `plain_outputs` its results keep the layout that they have.
     """
-    walk = _Walk(graph, blocked_inputs)
+    walk = _KernelGrouper(graph, blocked_inputs)
     for index in range(len(graph.nodes)):
         walk.add_node(index, place(graph, index, walk.origins))
     if plain_outputs:
@@ -57,7 +57,7 @@ def fuse(
     return FusedGraph(walk.kernels, walk.origins)
 
 
-class _Walk:
+class _KernelGrouper:
     """The kernels of a graph so far, while its nodes are added in running order."""
 
     def __init__(self, graph: ModelGraph, blocked_inputs: bool) -> None:

@@ -53,6 +53,7 @@ def _learn_rule(kind: str, examples: Counter[ObservedNode]) -> FusionRule:
     builder = RuleBuilder()
 
     def add_subtree(node: int) -> int:
+        """Copies a subtree, without branches whose sides agree, and returns its number."""
         if tree.children_left[node] < 0:
             placement = placements[tree.value[node].argmax()]
             return _add_leaf(builder, kind, placement, neighbours[placement])

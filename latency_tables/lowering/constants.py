@@ -59,6 +59,7 @@ class Constant:
 
     @property
     def nbytes(self) -> int:
+        """The size of the values in bytes, known without generating them."""
         return prod(self.shape) * self.dtype.itemsize
 
     def cast(self, dtype: DTypeLike) -> "Constant":

@@ -55,6 +55,7 @@ def model_pieces(
 ) -> Iterator[bytes]:
     """Returns the network's model file as consecutive pieces, without ever holding it whole.
 
+    The format is "onnx" or "tflite", and the precision is "fp32", "fp16" or "int8".
     Weights are generated unless they are given. An `inner` int8 model takes and gives integers,
     as a block inside a network does. A model that is only timed need not be `stamped`.
 
@@ -86,6 +87,7 @@ def _stamp(checksum: int, trained: bool) -> bytes:
 
 
 def _with_stamp(pieces: Iterable[bytes], trained: bool) -> Iterator[bytes]:
+    """Yields the pieces, and then the stamp that holds their checksum."""
     checksum = 0
     for piece in pieces:
         checksum = zlib.crc32(piece, checksum)
@@ -106,5 +108,6 @@ def _has_stamp(path: Path, trained: bool) -> bool:
         return False
 
 
+# A command that writes one of these kinds may replace an existing file of the same kind.
 UNTRAINED_MODEL = FileKind("a model with generated weights", partial(_has_stamp, trained=False))
 TRAINED_MODEL = FileKind("a model with trained weights", partial(_has_stamp, trained=True))

@@ -45,6 +45,7 @@ class OnnxGraph:
         return self.node("Reshape", [tensor, target], name)
 
     def transpose(self, tensor: str, order: Shape, name: str) -> str:
+        """Adds a node that puts a tensor's axes in this order, and returns its output."""
         return self.node("Transpose", [tensor], name, perm=order)
 
     def splice(self, fragment: FragmentGraph, source: str, name: str) -> str:
@@ -73,9 +74,11 @@ class OnnxGraph:
         return name
 
     def declare_input(self, name: str, dtype: np.dtype[Any], shape: Shape) -> None:
+        """Makes the named tensor an input of the model."""
         self._model.graph.input.append(self._declaration(name, dtype, shape))
 
     def declare_output(self, name: str, dtype: np.dtype[Any], shape: Shape) -> None:
+        """Makes the named tensor an output of the model."""
         self._model.graph.output.append(self._declaration(name, dtype, shape))
 
     def _declaration(self, name: str, dtype: np.dtype[Any], shape: Shape) -> Any:

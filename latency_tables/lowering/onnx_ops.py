@@ -9,7 +9,7 @@ from latency_tables.lowering import quantisation
 from latency_tables.lowering.constants import Constant
 from latency_tables.lowering.layers import Layer
 from latency_tables.lowering.onnx_graph import OnnxGraph
-from latency_tables.lowering.onnx_layouts import Layout
+from latency_tables.lowering.onnx_layouts import TensorLayout
 from latency_tables.lowering.quantisation import Range
 from latency_tables.network import ops
 from latency_tables.network.fragment_format import read_fragment
@@ -51,7 +51,7 @@ class OpWriter:
         """Returns the tensor to read in place of one that passes between a token op's nodes."""
         return tensor
 
-    def write(self, layer: Layer, inputs: list[str], layout: Layout) -> str:
+    def write(self, layer: Layer, inputs: list[str], layout: TensorLayout) -> str:
         """Adds the nodes of one layer, whose inputs are in the given layout."""
         graph, name = self.graph, layer.name
         match layer.op:
@@ -114,7 +114,8 @@ class OpWriter:
     def _integer_lists(self, name: str, *lists: Any) -> list[str]:
         return [self.graph.integers(f"{name}.{at}", values) for at, values in enumerate(lists)]
 
-    def _activation(self, kind: str, x: str, name: str, layout: Layout) -> str:
+    def _activation(self, kind: str, x: str, name: str, layout: TensorLayout) -> str:
+        """Adds the nodes of an activation function, and returns their output."""
         graph = self.graph
         match kind:
             case "relu6":
@@ -123,7 +124,9 @@ class OpWriter:
             case "hsigmoid":
                 return graph.node("HardSigmoid", [x], name, alpha=1 / 6)
             case "softmax":
-                return graph.node("Softmax", [x], name, axis=1 if layout is Layout.IMAGE else -1)
+                return graph.node(
+                    "Softmax", [x], name, axis=1 if layout is TensorLayout.IMAGE else -1
+                )
             case "silu":
                 return graph.node("Mul", [x, graph.node("Sigmoid", [x], f"{name}.gate")], name)
             case "gelu":
@@ -176,6 +179,7 @@ class OpWriter:
         return self.graph.node("Resize", operands, name, **nearest)
 
     def _matmul(self, layer: Layer, x: str) -> str:
+        """Adds a product with the layer's weights, then any bias, and returns the output."""
         assert layer.weight
         graph, name = self.graph, layer.name
         weight = self.matrix(f"{name}.weight", layer.weight.transposed((1, 0)))

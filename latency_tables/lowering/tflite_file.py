@@ -136,6 +136,7 @@ class _BufferAfterGraph(NamedTuple):
     distance: int
 
     def Pack(self, builder: Any) -> Any:
+        """Writes the buffer's table. FlatBuffers calls this method by its name."""
         schema.BufferStart(builder)
         # A builder counts offsets backwards from the graph's end, so ours are negative.
         schema.BufferAddData(builder, -self.distance)

@@ -67,6 +67,7 @@ class TfliteGraph:
         return self.operator("ADD", [first, second], out, options)
 
     def multiply(self, first: int, second: int, out: int) -> int:
+        """Adds an element-wise product that writes the tensor `out`, and returns `out`."""
         return self.operator("MUL", [first, second], out, schema.MulOptionsT())
 
     def mean(self, x: int, axes: int, out: int) -> int:
@@ -74,6 +75,7 @@ class TfliteGraph:
         return self.operator("MEAN", [x, axes], out, schema.ReducerOptionsT(keepDims=True))
 
     def softmax(self, x: int, out: int) -> int:
+        """Adds a softmax over the last axis that writes the tensor `out`, and returns `out`."""
         return self.operator("SOFTMAX", [x], out, schema.SoftmaxOptionsT(beta=1.0))
 
     def reshape(self, x: int, out: int, name: str) -> int:
@@ -109,6 +111,7 @@ class TfliteGraph:
         return self.file.constant(name, integers, Quantisation(scale))
 
     def scalar(self, name: str, value: float) -> int:
+        """Adds a constant that holds one number, and returns its tensor."""
         return self.operand(name, Constant.of([value], np.float64))
 
     def lowest(self, name: str, like: int) -> int:

@@ -10,7 +10,7 @@ from latency_tables.lowering.constants import Constant
 from latency_tables.lowering.layers import INPUT, Layer, Weights, folded, with_fused_relus
 from latency_tables.lowering.onnx_graph import OPSET as OPSET
 from latency_tables.lowering.onnx_graph import OnnxGraph
-from latency_tables.lowering.onnx_layouts import Layout, TensorLayouts
+from latency_tables.lowering.onnx_layouts import TensorLayout, TensorLayouts
 from latency_tables.lowering.onnx_ops import OpWriter
 from latency_tables.lowering.quantisation import SIGNED, Range
 from latency_tables.network import ops
@@ -23,17 +23,18 @@ def onnx_pieces(
     network: Network, batch: int, precision: str, weights: Weights | None, inner: bool
 ) -> Iterator[bytes]:
     """Returns the network's ONNX file in pieces. `model_pieces` explains the arguments."""
-    return _written(network, batch, precision, weights, inner).pieces()
+    return _onnx_graph(network, batch, precision, weights, inner).pieces()
 
 
 def outline(network: Network, batch: int, precision: str, inner: bool = False) -> ModelProto:
     """Returns the network's model with only the shapes of its weights. It can be read, not run."""
-    return _written(network, batch, precision, None, inner).outline()
+    return _onnx_graph(network, batch, precision, None, inner).outline()
 
 
-def _written(
+def _onnx_graph(
     network: Network, batch: int, precision: str, weights: Weights | None, inner: bool
 ) -> OnnxGraph:
+    """Returns the network as an ONNX graph. `model_pieces` explains the arguments."""
     graph, layers = OnnxGraph(batch), folded(network, weights)
     tensors = TensorLayouts(graph, layers, network.input)
     if precision == "int8":
@@ -49,12 +50,12 @@ def _written(
 
 def _write_floats(writer: OpWriter, layers: list[Layer], tensors: TensorLayouts) -> str:
     """Adds every layer, and returns the name of the model's output."""
-    tensors.record(INPUT, Layout.IMAGE, INPUT)
+    tensors.record(INPUT, TensorLayout.IMAGE, INPUT)
     for layer in layers:
         layout = tensors.choose(layer)
         inputs = [tensors.get(name, layout) for name in layer.inputs]
         tensors.record(layer.name, layout, writer.write(layer, inputs, layout))
-    return tensors.get(layers[-1].name, Layout.IMAGE)
+    return tensors.get(layers[-1].name, TensorLayout.IMAGE)
 
 
 class _Int8Writer(OpWriter):
@@ -72,7 +73,7 @@ class _Int8Writer(OpWriter):
     def write_all(self, layers: list[Layer], tensors: TensorLayouts, inner: bool) -> str:
         """Adds every layer, and returns the name of the model's output."""
         source = INPUT if inner else self._quantise(INPUT, SIGNED, f"{INPUT}.int")
-        tensors.record(INPUT, Layout.IMAGE, source)
+        tensors.record(INPUT, TensorLayout.IMAGE, source)
         # A range that starts at zero does a ReLU's work, so the ReLU needs no node.
         for layer, relu in with_fused_relus(layers, (ops.Conv, ops.Add)):
             layout = tensors.choose(layer)
@@ -88,7 +89,7 @@ class _Int8Writer(OpWriter):
             stored = self._quantise(result, value_range, f"{last.name}.int")
             tensors.record(last.name, layout, stored)
         end = layers[-1].name
-        output = tensors.get(end, Layout.IMAGE)
+        output = tensors.get(end, TensorLayout.IMAGE)
         return output if inner else self._dequantise(output, self._ranges[end], "out")
 
     def weight_and_bias(self, layer: Layer) -> list[str]:

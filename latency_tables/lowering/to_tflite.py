@@ -117,6 +117,7 @@ def _write_layer(graph: TfliteGraph, layer: Layer, inputs: list[int], out: int, 
 def _convolution(
     graph: TfliteGraph, layer: Layer, op: ops.Conv, x: int, out: int, fused: int
 ) -> int:
+    """Adds a depthwise or ordinary convolution. `fused` is the code of its fused activation."""
     assert layer.weight
     padded, settings = _window(graph, layer, op, op.span, x)
     settings["dilationHFactor"], settings["dilationWFactor"] = op.dilation
@@ -180,6 +181,7 @@ def _fully_connected(graph: TfliteGraph, layer: Layer, x: int, out: int, fused: 
 
 
 def _activation(graph: TfliteGraph, kind: str, x: int, out: int, name: str) -> int:
+    """Adds an activation function as operators of its own, and returns their output."""
     dims = graph.file.shape(out)
     match kind:
         case "hsigmoid":  # TFLite has no operator for it, so this is relu6(x + 3) / 6.
@@ -207,6 +209,7 @@ def _polynomial(graph: TfliteGraph, op: ops.Polynomial, x: int, out: int, name: 
 
 
 def _shortcut(graph: TfliteGraph, layer: Layer, op: ops.Shortcut, x: int, out: int) -> int:
+    """Adds a shortcut without weights, which skips pixels and pads the channels with zeros."""
     name, shape = layer.name, layer.input_shape
     stride = min(op.stride, max(shape))  # A longer one keeps the same pixel, and may not fit int32.
     begin = graph.integers(f"{name}.0", (0, 0, 0, 0))

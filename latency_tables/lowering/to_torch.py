@@ -39,7 +39,7 @@ def to_torch_folded(network: Network, weights: Weights | None = None) -> "TorchN
     return TorchNetwork(folded(network, weights)).eval()
 
 
-class _Step(NamedTuple):
+class _ModuleCall(NamedTuple):
     """One module's part in a forward pass."""
 
     output: str
@@ -55,7 +55,7 @@ class TorchNetwork(nn.Module):
     def __init__(self, layers: list[Layer]) -> None:
         super().__init__()
         last_reader = {name: layer.name for layer in layers for name in layer.inputs}
-        self._steps: list[_Step] = []
+        self._steps: list[_ModuleCall] = []
         for layer in layers:
             last_uses = {name for name in layer.inputs if last_reader[name] == layer.name}
             module = _module(layer, in_place=self._may_overwrite(last_uses))
@@ -63,7 +63,7 @@ class TorchNetwork(nn.Module):
             if block_number not in self._modules:
                 self.add_module(block_number, nn.Module())
             self.get_submodule(block_number).add_module(node_name, module)
-            self._steps.append(_Step(layer.name, module, layer.inputs, last_uses))
+            self._steps.append(_ModuleCall(layer.name, module, layer.inputs, last_uses))
 
     def _may_overwrite(self, last_uses: set[str]) -> bool:
         """Says whether the next step may overwrite its input.
@@ -154,6 +154,7 @@ def _module_with_weights(layer: Layer) -> nn.Module:
 
 
 def _convolution(op: ops.Conv, channels_in: int, device: str | None) -> nn.Conv2d:
+    """Returns a convolution's module. torch's own cannot pad opposite edges differently."""
     top, left, bottom, right = op.padding
     settings: dict[str, Any] = {
         "kernel_size": op.kernel,
@@ -196,6 +197,8 @@ class _Function(nn.Module):
 
 
 class _Polynomial(nn.Module):
+    """Computes the activation a·x² + b·x + c."""
+
     def __init__(self, op: ops.Polynomial) -> None:
         super().__init__()
         self._op = op
@@ -225,16 +228,22 @@ class _UnevenlyPaddedConv(nn.Conv2d):
 
 
 class _TokenLinear(nn.Linear):
+    """Applies a linear layer to the channels of each pixel."""
+
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.movedim(1, -1)).movedim(-1, 1)
 
 
 class _TokenNorm(nn.LayerNorm):
+    """Normalises the channels of each pixel."""
+
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.movedim(1, -1)).movedim(-1, 1)
 
 
 class _Attention(nn.Module):
+    """Computes multi-head attention, with the pixels of an image as its tokens."""
+
     def __init__(self, heads: int) -> None:
         super().__init__()
         self._heads = heads

@@ -101,6 +101,7 @@ class ModelGraph:
 
     @property
     def input_shapes(self) -> dict[str, list[int]]:
+        """Each input's shape, by its name. An unknown shape is an empty list."""
         return {name: list(self.tensors[at].shape or ()) for name, at in self.inputs.items()}
 
     def variables(self, node: ModelNode) -> list[int]:

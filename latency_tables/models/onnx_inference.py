@@ -72,6 +72,7 @@ class TensorInference:
         return tuple([dim.dim_value for dim in dims])
 
     def is_constant(self, name: str) -> bool:
+        """Says whether a tensor's values are independent of the model's inputs."""
         return name in self._constants
 
     def tensor(self, name: str) -> Tensor:

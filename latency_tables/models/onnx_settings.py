@@ -62,6 +62,7 @@ def node_settings(node: onnx.NodeProto, tensors: TensorInference) -> NodeSetting
 
 
 def _window(node: _NodeView) -> NodeSettings:
+    """Returns the settings of a convolution or a pooling, with ONNX's defaults filled in."""
     attributes, inputs = node.attributes, node.proto.input
     is_pooling = len(inputs) == 1
     weight = "" if is_pooling else inputs[3 if node.kind == "QLinearConv" else 1]

@@ -1,8 +1,9 @@
 """The built-in types of block.
 
 Each type is a function that adds its ops to a builder. The arguments after the builder are the
-parameters that a space's layer may give. To add a type, write its function and list it in
-`BLOCK_TYPES`.
+parameters that a space's layer may give. To add a type, write its function and add it to
+`BLOCK_TYPES`. Leave it out of `RESERVED_BLOCK_TYPES`, or a space that already has a block of that
+name would no longer load.
 """
 
 from collections.abc import Callable

@@ -82,6 +82,7 @@ _CACHE = _BlockCache()
 
 
 def _build(recipe: Recipe) -> Block:
+    """Makes a recipe's block, from a built-in type or from the steps that define it."""
     params = dict(recipe.params)
     definition, swaps = params.pop(DEFINITION, None), params.pop(SWAP, "")
     if definition is None and recipe.block not in BLOCK_TYPES:

@@ -213,6 +213,7 @@ class Network:
 
 
 def _read_block(description: dict[str, Any]) -> Block:
+    """Checks a block's JSON description, and returns the block."""
     shape = description["input"]
     if not is_shape(shape) or prod(shape) > MAX_ELEMENTS:
         raise InputError(f"a block's input cannot have the shape {excerpt(shape)}")

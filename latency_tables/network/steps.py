@@ -81,6 +81,7 @@ class _StepwiseBlock:
         return self._named[name]
 
     def _add_join(self, label: str, kind: str, arguments: dict[str, Any]) -> None:
+        """Joins the current tensor with earlier ones. An optional join needs equal shapes."""
         others = arguments.pop("with", "input")
         names = others if isinstance(others, list) else [others]
         inputs = [self.current, *map(self._tensor, names)]

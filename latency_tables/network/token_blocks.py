@@ -58,6 +58,7 @@ def transformer(
         builder.add("project", ops.MatMul(width))
 
     def residual(name: str, add_branch: Callable[[], None]) -> None:
+        """Adds a branch and its skip connection, with a norm before or after them."""
         source = builder.last
         if norm_first:
             builder.add(f"{name}_norm", norm)

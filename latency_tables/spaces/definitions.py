@@ -54,6 +54,7 @@ class Definitions:
         return Recipe.of(block, params | {DEFINITION: steps} if steps else params, shape)
 
     def _exported_steps(self, recipe: Recipe) -> str:
+        """Returns the steps of a torch module's block, from the exporter or as stored."""
         if self._exporter:
             steps = self._exporter.steps_of(recipe)
         else:

@@ -36,6 +36,8 @@ _Size = Annotated[int, Field(ge=1, le=65_536)]
 
 
 class _Choice(BaseModel):
+    """One choice in a space's description: its options, and how many variables take them."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
     count: int | None = Field(None, ge=1, le=slots.MAX_VARIABLES)
     options: list[StrictBool | StrictInt | float | _Word] = Field(
@@ -44,6 +46,8 @@ class _Choice(BaseModel):
 
 
 class _Layer(BaseModel):
+    """One layer in a space's description. Further keys, such as its block's parameters, pass."""
+
     model_config = ConfigDict(extra="allow")
     name: _Word | None = None
     block: _Word | None = None
@@ -51,6 +55,8 @@ class _Layer(BaseModel):
 
 
 class _Step(BaseModel):
+    """One step of a block that a description defines. Its other keys are the op's arguments."""
+
     model_config = ConfigDict(extra="allow")
     op: _Word
 
@@ -194,6 +200,7 @@ def _is_value(value: Any) -> bool:
 
 
 def _is_reference(value: Any) -> bool:
+    """Says whether a value is a well-formed reference to one of the space's choices."""
     return (
         isinstance(value, dict)
         and value.keys() <= {"choice", "index", "values"}

@@ -23,6 +23,8 @@ _Shape = Annotated[list[_Count], Field(max_length=8)]
 
 
 class _ExportedStep(BaseModel):
+    """A torch module as a description stores it: its graph, output shape and counts."""
+
     model_config = ConfigDict(allow_inf_nan=False)
     fragment: str
     result: _Shape = Field(min_length=1)

@@ -103,7 +103,7 @@ def lay_out(space: Space, share_rows: bool = True) -> Layout:
 
     Without `share_rows`, a block that several resolutions have in common gets a row for each.
     """
-    walk = _Walk(space, share_rows)
+    walk = _ChainWalk(space, share_rows)
     slots = [walk.lay_out_slot(slot) for slot in space.slots]
     return Layout(space, walk.recipes, slots)
 
@@ -122,7 +122,7 @@ class _Summary(NamedTuple):
     output: Shape
 
 
-class _Walk:
+class _ChainWalk:
     """Walks along the chain once, and tracks which variables the current shape depends on.
 
     Many cells of a grid have the same input shape and the same parameters. When layers

@@ -61,6 +61,7 @@ def _from_description(description: Any, default_name: str) -> Space:
 
 
 def _from_file(path: Path) -> Space:
+    """Returns the space in a table's file, a Python file or a YAML file, by the file's suffix."""
     suffix = path.suffix.lower()
     if suffix == ".json":
         return _from_table(path)

@@ -138,6 +138,7 @@ class _Unroller:
         self.needed: Counter[str] = Counter()
 
     def slots_of(self, layer: Layer) -> list[Slot]:
+        """Returns a slot for each repeat of a layer. A chosen depth turns the later ones off."""
         first = dict(layer)
         name, repeat = first.pop("name"), first.pop("repeat", 1)
         depth = self._lookup(first.pop("depth"), name) if "depth" in first else None

@@ -119,6 +119,7 @@ class ArchNotation:
         return entries, int(pixels) if at_sign else self._standard_resolution
 
     def _read_any_spelling(self, arch: Any) -> tuple[bytes, int]:
+        """Returns the codes and the resolution of an arch, however it is spelled."""
         given = self._as_dict(arch)
         resolution = self._pop_resolution(given)
         if given.pop("wid", None) is not None:

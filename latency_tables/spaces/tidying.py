@@ -48,6 +48,7 @@ class Tidier:
         raise InputError(f"{excerpt(value)} is no number, word or list")
 
     def _tidy_mapping(self, mapping: Mapping[Any, Any], depth: int) -> dict[str, Any]:
+        """Returns a mapping with its keys and values tidied, and refuses a repeated key."""
         tidied: dict[str, Any] = {}
         for given_key, value in mapping.items():
             key = _tidy_word(str(given_key))
