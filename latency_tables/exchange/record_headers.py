@@ -1,6 +1,7 @@
 """What the name of a column says about its cells: their unit, or that they are a resolution."""
 
 import re
+import unicodedata
 from typing import NamedTuple
 
 from latency_tables.base.units import MS_PER_UNIT, USUAL_UNITS
@@ -18,11 +19,24 @@ _NOT_TIMES = {
 # Names are in lower case by now, so the words of `latencyMs` have run together.
 _RUN_TOGETHER = re.compile(r"(latency|time(?!s\b)|duration|mean(?!s\b)|median|avg)(\w+)")
 _STATISTIC = re.compile(r"mean|median|avg|average|min|max|p\d+")
+# Brackets are where a unit goes. `(min)` may be minutes or a minimum, and a lone word that is not
+# English may be a unit that latlab does not know.
+_POSSIBLE_UNIT = re.compile(r"mins?|h|hrs?|seg|[^\W\d_]*[^\W\x00-\x7f][^\W\d_]*")
+_TRANSLATED_UNITS = {
+    "s": ("sek", "sekunden", "segundos", "secondes", "secondi", "сек", "秒", "초"),
+    "ms": ("millisekunden", "milisegundos", "millisecondes", "мс", "毫秒", "ミリ秒"),
+    "us": ("mikrosekunden", "microsegundos", "microsecondes", "мкс", "微秒", "マイクロ秒"),
+    "ns": ("nanosekunden", "nanosegundos", "nanosecondes", "纳秒", "ナノ秒"),
+}
+_UNIT_OF_TRANSLATION = {word: unit for unit, words in _TRANSLATED_UNITS.items() for word in words}
 _BRACKETED = re.compile(r"[(\[{]([^()\[\]{}]*)[)\]}]")
 
 _PICTURE = r"(image|img|im|input|in|crop|picture|frame)"
-_RESOLUTION_WORD = r"(res|resol|resolution|px|pixels)"
-_SIZE_WORD = r"(size|sz|shape|side|dims?|height|hw)"
+_RESOLUTION_WORD = (
+    r"(res|resol|r[eé]solution|px|pixels"
+    r"|aufl(ö|oe)sung|resoluci[oó]n|resolução|risoluzione|разрешение|分辨率|解像度|해상도)"
+)
+_SIZE_WORD = r"(size|sz|shape|side|dims?|height|h ?[x×]? ?w|w ?[x×] ?h)"
 _RESOLUTION_NAME = re.compile(
     rf"(r|{_PICTURE}? ?{_RESOLUTION_WORD}|{_PICTURE} ?(size|sz))( (in )?(px|pixels))?"
 )
@@ -49,6 +63,8 @@ def column_unit(column: str, given: str | None) -> str | None:
     if given is not None and given.lower() not in MS_PER_UNIT:
         raise InputError(f"unknown unit {given!r}; there are {listing(USUAL_UNITS)}")
     given = given and given.lower()
+    # Full-width brackets and signs such as `㎲` become their plain forms.
+    column = unicodedata.normalize("NFKC", column)
     mentions = _mentions_of_time(column)
     stated = {MS_PER_UNIT[unit]: unit for unit, is_certain in mentions if is_certain}
     if len(stated) > 1:
@@ -64,9 +80,11 @@ def column_unit(column: str, given: str | None) -> str | None:
             f"the column {column!r} holds {min(others)}, and a latency is a time in "
             f"{listing(USUAL_UNITS)}; choose another column, or convert and rename this one"
         )
-    if mentions and not given:
+    doubtful = [mention.unit for mention in mentions]
+    doubtful += filter(_POSSIBLE_UNIT.fullmatch, _BRACKETED.findall(column))
+    if doubtful and not given:
         raise InputError(
-            f"the column {column!r} may be in {mentions[0].unit}; give its unit with --unit"
+            f"the column {column!r} may be in {doubtful[0]}; give its unit with --unit"
         )
     return given
 
@@ -87,14 +105,17 @@ def _plain_name(column: str) -> str:
 
 
 def _words(text: str) -> list[str]:
-    """Splits a name into words. `%` and `/` count as words, and `Bob's` is one and not two."""
+    """Splits a name into words, with units of time in English.
+
+    `%` and `/` count as words, and `Bob's` is one and not two.
+    """
     words: list[str] = []
     for word in re.findall(r"[^\W_]+(?:['’]s)?|[%/]", text):
         joined = _RUN_TOGETHER.search(word)
         if joined and (joined[2] in MS_PER_UNIT or joined[2] in _NOT_TIMES):
             words += joined.groups()
         else:
-            words.append(word)
+            words.append(_UNIT_OF_TRANSLATION.get(word, word))
     return words
 
 

@@ -133,6 +133,9 @@ def column(header, *cells, archs=TEXTS):
         (2, ["latency @ 800 MHz (ms)", "Bob's latency", "latency (batch 1, ms)", "us east, ms"]),
         (0.002, ["latency_us", "Latency [µs]", "LATENCY [\u039cS]", "t (\u03bcs)", "avgUsec"]),
         (0.000002, ["latency.ns", "Nanoseconds"]),
+        (2000, ["Zeit (Sek.)", "耗时\uff08秒\uff09", "tiempo [segundos]"]),
+        (2, ["延迟(毫秒)", "latency (Pixel 4)", "latency (int8)", "seg_latency"]),
+        (0.002, ["延迟(微秒)", "latency (\u33b2)", "latency (мкс)"]),
     ],
 )
 def test_the_headers_unit_is_the_unit_of_bare_numbers(read, ms, headers):
@@ -149,6 +152,8 @@ def test_the_headers_unit_is_the_unit_of_bare_numbers(read, ms, headers):
         ("speed (img/s)", None, "holds a rate"),
         ("inferences per second", "s", "holds a rate"),
         ("galaxy_s", None, "may be in s"),
+        ("latency (min)", None, "may be in min"),
+        ("지연 (마이크로초)", None, "may be in 마이크로초"),
         ("latency (1e-3 s)", None, "may be in s"),
         ("latency_ms (us)", None, "several units"),
         ("latency", "weeks", "unknown unit"),
@@ -177,7 +182,10 @@ BARE = [text.partition("@")[0] for text in TEXTS]
 
 @pytest.mark.parametrize(
     "header",
-    ["Image Size", "img_size", "resolution (px)", "input_size", "res", "imgsz", "InputResolution"],
+    [
+        *("Image Size", "img_size", "resolution (px)", "input_size", "res", "imgsz"),
+        *("InputResolution", "Auflösung", "Résolution", "分辨率"),
+    ],
 )
 def test_a_column_gives_the_resolution_under_any_usual_name(read, header):
     records = read(column(header, 160, "176 px", "1x3x192x192", archs=BARE))
@@ -186,7 +194,9 @@ def test_a_column_gives_the_resolution_under_any_usual_name(read, header):
     assert read(json.dumps([lists | {header: 160}])).nets[:, -1].tolist() == [160]
 
 
-@pytest.mark.parametrize("header", ["size", "train_res", "input shape", "Height", "meta.img_size"])
+@pytest.mark.parametrize(
+    "header", ["size", "train_res", "input shape", "Height", "meta.img_size", "HxW", "W x H"]
+)
 def test_a_column_that_may_be_the_resolution_is_refused_unless_the_arch_has_one(read, header):
     with pytest.raises(InputError, match="line 2: .* 160 in the column .* may be one"):
         read(column(header, 160, archs=BARE))
