@@ -87,9 +87,11 @@ class FaultyLab:
                     return response.json()["id"]
             time.sleep(0.2)
 
-    def cause_faults(self, calm, pause_s):
-        """Kills and replaces a tenth of the agents and a server or the database, until calm."""
-        while not calm.wait(self._rng.uniform(0.5, 1.5) * pause_s):
+    def cause_faults(self, calm, pause_s, rounds):
+        """Kills and replaces a tenth of the agents and a server or the database, in rounds."""
+        for _ in range(rounds):
+            if calm.wait(self._rng.uniform(0.5, 1.5) * pause_s):
+                return
             for device in self._rng.sample(self.devices, max(1, len(self.devices) // 10)):
                 self._agents[device].kill()
                 self._agents[device] = self._new_agent(device)
@@ -105,10 +107,12 @@ class FaultyLab:
             each.kill()
 
 
-def fault_run(database_url, postgres, jobs, agents, seed=0, pause_s=3.0, timeout_s=300):
+def fault_run(
+    database_url, postgres, jobs, agents, seed=0, pause_s=3.0, rounds=1000, timeout_s=300
+):
     """Checks that no work is lost or doubled, and returns counts of what happened.
 
-    `postgres` is None for SQLite.
+    `postgres` is None for SQLite. There are at most `rounds` of kills.
     """
     logging.getLogger("latlab.agent").setLevel(logging.ERROR)
     began_s, calm = time.monotonic(), threading.Event()
@@ -119,7 +123,7 @@ def fault_run(database_url, postgres, jobs, agents, seed=0, pause_s=3.0, timeout
         device = lab.devices[number % agents]
         return lab.submit("/benchmark", {"device": device, "arch": str(arch), "visits": VISITS})
 
-    faults = threading.Thread(target=lab.cause_faults, args=(calm, pause_s))
+    faults = threading.Thread(target=lab.cause_faults, args=(calm, pause_s, rounds))
     faults.start()
     try:
         build = lab.submit("/tables", {"device": lab.devices[0], "seconds": 15})
