@@ -1,4 +1,4 @@
-"""What the name of a column says about its cells: their unit, or that they are a resolution."""
+"""What the name of a column says about its cells: their unit, or what they measure."""
 
 import re
 import unicodedata
@@ -16,6 +16,8 @@ _NOT_TIMES = {
     *("mj", "uj", "joules", "mw", "watts", "bytes", "kb", "mb", "%", "percent"),
     *("minutes", "hours"),
 }
+_LOWER_IS_BETTER = {"error", "errors", "err", "loss", "mse", "rmse", "mae", "perplexity", "wer"}
+_NEGATED = re.compile(r"\bneg|_neg|minus|^(1|100)? ?-")
 # Names are in lower case by now, so the words of `latencyMs` have run together.
 _RUN_TOGETHER = re.compile(r"(latency|time(?!s\b)|duration|mean(?!s\b)|median|avg)(\w+)")
 _STATISTIC = re.compile(r"mean|median|avg|average|min|max|p\d+")
@@ -87,6 +89,11 @@ def column_unit(column: str, given: str | None) -> str | None:
             f"the column {column!r} may be in {doubtful[0]}; give its unit with --unit"
         )
     return given
+
+
+def names_error(column: str) -> bool:
+    """Says whether the name is that of a score which is better when lower, such as `top1 error`."""
+    return bool(_LOWER_IS_BETTER.intersection(_words(column))) and not _NEGATED.search(column)
 
 
 def names_resolution(column: str) -> bool:

@@ -19,6 +19,7 @@ from latency_tables.errors import InputError, excerpt, listing
 from latency_tables.exchange.record_headers import (
     column_unit,
     may_name_resolution,
+    names_error,
     names_resolution,
 )
 from latency_tables.exchange.record_rows import (
@@ -82,7 +83,16 @@ class Records:
         return np.array([number * units.get(unit, default) for number, unit in quantities])
 
     def accuracies(self, column: str) -> Floats:
-        """Returns a column of scores as it gives them: all fractions, or all percentages."""
+        """Returns a column of scores as it gives them: all fractions, or all percentages.
+
+        A column of errors or losses is refused, since a search would pick the worst net by it.
+        """
+        header = self._find(column)
+        if names_error(header):
+            raise InputError(
+                f"{self.path}: the column {header!r} is better when lower, and a search looks for "
+                "the highest accuracy; give a column such as 100 less the error, or rename this one"
+            )
         return self.numbers(column, {"%": 1.0})
 
     def milliseconds(self, column: str, unit: str | None = None) -> Floats:

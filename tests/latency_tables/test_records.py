@@ -231,6 +231,17 @@ def test_scores_on_one_scale_are_read_as_they_stand(read, cells, scores):
     assert read(column("top1", *cells)).accuracies("top1").tolist() == scores
 
 
+@pytest.mark.parametrize("header", ["Top-1 Error (%)", "val_loss", "test err"])
+def test_a_column_that_is_better_when_lower_is_no_accuracy(read, header):
+    with pytest.raises(InputError, match="better when lower"):
+        read(column(header, 25)).accuracies(header)
+
+
+@pytest.mark.parametrize("header", ["neg_loss", "100 - error", "-loss", "lossless_top1"])
+def test_a_negated_error_is_an_accuracy(read, header):
+    assert read(column(header, 25)).accuracies(header).tolist() == [25]
+
+
 @given(space_descriptions(), st.integers(0, 1000))
 def test_whatever_latlab_prints_of_a_space_is_read_back(read, description, seed):
     space = get_space(description)
