@@ -11,6 +11,7 @@ import typer
 from latency_tables.errors import InputError, excerpt
 from pfnas_client.cli import options
 from pfnas_client.cli.connecting import device_table, open_space, open_table
+from pfnas_client.cli.latencies import say_if_poor
 from pfnas_client.cli.output import aligned, emit, progress_bar, reserve_stdout, say
 from pfnas_client.cli.search_options import check_source_options, named_files, refuse_unused
 from pfnas_client.cli.strict import typed_order
@@ -99,6 +100,8 @@ def cnas(
     searched = _open_with_rules(space, rules, server, next(iter(devices), None)).at(pixels)
     tables = [open_table(name, server) for name in table_names]
     tables += [device_table(server, name, searched) for name in devices]
+    for table in tables:
+        say_if_poor(table)
     limits = Limits(
         searched if pixels else _at_shared_resolutions(searched, tables),
         params=_read_count(max_params),

@@ -11,6 +11,7 @@ from pfnas_client.cli.output import Row, aligned, emit, say
 from pfnas_client.cli.terminal import one_line
 
 if TYPE_CHECKING:
+    from latency_tables import LatencyTable
     from pfnas_client.results import Latency
 
 _NODES_NAMED = 3
@@ -41,6 +42,14 @@ def each_model(models: list[Path], work: Callable[[Path], "Latency"]) -> list["L
         result["model"] = str(path)
         results.append(result)
     return results
+
+
+def say_if_poor(table: "LatencyTable") -> None:
+    """Repeats a poor verdict to whoever relies on the table, who may not have seen its build."""
+    error = table.error
+    if error and error.verdict == "poor":
+        verdict = f"The table {table.id} is poor, with a mean error of {error.mean_percent:.1f}%."
+        say(one_line(" ".join([verdict, *error.warnings])))
 
 
 def emit_latencies(results: list["Latency"], per_op: bool, as_json: bool) -> None:

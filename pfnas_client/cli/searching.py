@@ -11,6 +11,7 @@ import typer
 from latency_tables.errors import InputError, excerpt
 from pfnas_client.cli import options
 from pfnas_client.cli.connecting import device_table, open_space, open_table
+from pfnas_client.cli.latencies import say_if_poor
 from pfnas_client.cli.output import emit_rows, progress_bar, reserve_stdout, say
 from pfnas_client.cli.search_device import (
     DeviceChoice,
@@ -220,6 +221,7 @@ def _open_space_and_table(
         table = device_table(server, choice.device, space, choice.settings or None).on(space)
     else:
         return open_space(name, server, choice.device), None
+    say_if_poor(table)
     return table.space, table
 
 

@@ -11,7 +11,7 @@ from latency_tables.errors import InputError, excerpt, listing
 from pfnas_client.cli import options
 from pfnas_client.cli.connecting import device_table, open_space, open_table
 from pfnas_client.cli.inputs import space_files
-from pfnas_client.cli.latencies import each_model, emit_latencies
+from pfnas_client.cli.latencies import each_model, emit_latencies, say_if_poor
 from pfnas_client.cli.new_table import Destination
 from pfnas_client.cli.output import emit
 from pfnas_client.cli.terminal import one_line
@@ -63,6 +63,7 @@ def predict(
         table = _table_to_price_from(table_name, server, device)
         space = open_space(space_name, server, device) if space_name else table.on().space
         results = _price_archs(table, space, options.read_archs(space, subjects, file), per_op)
+    say_if_poor(table)
     emit_latencies(results, per_op, as_json)
 
 

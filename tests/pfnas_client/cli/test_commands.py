@@ -319,3 +319,21 @@ def test_an_empty_postgresql_database_is_set_up_only_where_the_environment_names
     monkeypatch.setenv("LATLAB_DB", url)
     latlab("token", "create", "me")
     assert [each["name"] for each in latlab_json("token", "list")] == ["me"]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "predict poor.json --file unrelated.csv",
+        "search pfnas poor.json --accuracy unrelated.csv --method random --samples 50 -o found",
+        "search cnas own.yaml --table poor.json --max-latency 99 --accuracy unrelated.csv "
+        "--evaluations 8 -o found",
+    ],
+)
+def test_whoever_relies_on_a_poor_table_is_told(command):
+    archs = get_space("own.yaml").sample(40, seed=0)
+    rows = [f'"{arch}",{1 + index * 7 % 11},{50 + index}\n' for index, arch in enumerate(archs)]
+    Path("unrelated.csv").write_text("arch,ms,top1\n" + "".join(rows))
+    latlab("fit", "own.yaml", "unrelated.csv", "--column", "ms", "-o", "poor.json")
+    assert "is poor" in latlab(*command.split()).stderr
+    assert "is poor" not in latlab("predict", "t.json", ARCH).stderr
