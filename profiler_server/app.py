@@ -40,7 +40,9 @@ def create_app(lab: Lab) -> FastAPI:
         await run_in_threadpool(lab.stop)
 
     version = metadata.version("latlab")
-    app = _App(title="latlab", version=version, lifespan=lifespan, redoc_url=None)
+    # Recent versions of FastAPI would export every request wherever OTEL variables point.
+    silent: Any = {"auto_configure": False, "tracing": False, "metrics": False, "logs": False}
+    app = _App(title="latlab", version=version, lifespan=lifespan, redoc_url=None, telemetry=silent)
     app.state.lab, app.state.body_memory = lab, BodyMemory()
     # Routes are tried in order, so those of lookups come first.
     for module in (tables, agents, targets, jobs, models, status):

@@ -49,7 +49,8 @@ class VisitLog:
     """A job's visits, and any that it has borrowed, in the order that they were made."""
 
     def __init__(self, records: Iterable[VisitRecord]) -> None:
-        self.records = sorted(records, key=lambda record: record.at_s)
+        counted = (record for record in records if record.role != "void")
+        self.records = sorted(counted, key=lambda record: record.at_s)
         self.own = [record for record in self.records if record.role not in BORROWED_ROLES]
         self.spent_s = sum(record.cost_s for record in self.own)
 

@@ -11,7 +11,7 @@ from latency_tables.protocol.messages import Item, Message, ModelItem, NetworkIt
 from latency_tables.protocol.target import Target
 from latency_tables.spaces.space import Space
 
-Role = Literal["lone", "fit", "reference", "test", "profile", "bench", "earlier", "reused"]
+Role = Literal["lone", "fit", "reference", "test", "profile", "bench", "earlier", "reused", "void"]
 """Why a visit is made.
 
 lone       times one block by itself.
@@ -22,6 +22,7 @@ profile    times each kernel of a whole net, as well as the net.
 bench      times a net or a model that a user asked about.
 earlier    is a lone visit that a build borrows from an earlier one.
 reused     is a visit to a whole net that a build borrows from an earlier job.
+void       was made by an older latlab, whose label stood for another net. It counts for nothing.
 """
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sqlite3
 import tarfile
 from contextlib import closing
 from pathlib import Path
@@ -13,10 +14,13 @@ from device_agents.measurer import Measurer
 from device_agents.settings import Settings
 from latency_tables import load_table, save_table
 from latency_tables.base.typed_json import from_json
+from latency_tables.building.visit_log import VisitLog
 from latency_tables.protocol.target import Target
 from pfnas_client import Client
+from profiler_server import queue
 from profiler_server.lab import Options
 from profiler_server.serving import running
+from profiler_server.storage.database import Database
 from tests.support import simulated
 from tests.support.processes import latlab_json
 from tests.support.tables import document_of
@@ -105,6 +109,18 @@ def test_a_database_keeps_its_tokens_tables_and_jobs(recorded):
             if not path.startswith("/models/"):  # It was swept a day after its last use.
                 assert_holds(get(path, "client").json(), answer, path)
         assert [get("/tables", name).status_code for name in ("agent", "revoked")] == [403, 401]
+
+
+def test_an_unfinished_kernel_build_does_not_take_its_old_visits_for_todays_nets(recorded):
+    job = next(job for job in recorded["lab"]["answers"]["/jobs"] if job["space"] == "ops")
+    with closing(sqlite3.connect("lab.db")) as db, db:
+        query = "SELECT id FROM items WHERE job_id = ? LIMIT 3"
+        visited = db.execute(query, [job["id"]]).fetchall()
+        db.executemany("UPDATE items SET state = 'closed' WHERE id = ?", visited)
+        db.executemany("INSERT INTO measurements VALUES (?, 0, 1, 5, 0, NULL, NULL)", visited)
+    with Database("lab.db").read() as db:
+        visits = queue.visit_records(db, job["id"])
+    assert len(visits) == 3 and VisitLog(visits).records == []
 
 
 @pytest.mark.slow

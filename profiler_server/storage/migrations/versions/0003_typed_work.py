@@ -19,6 +19,29 @@ def upgrade() -> None:
     _rewrite("jobs", "request", _tagged_request)
     _rewrite("targets", "settings", upgrade_target)
     _rewrite("spaces", "spec", upgrade_spec)
+    _void_visits_to_changed_nets()
+
+
+def _void_visits_to_changed_nets() -> None:
+    """Sets aside the visits of unfinished kernel builds in fp32, so that they are made again.
+
+    Such a visit names its random net by a seed, and a seed now gives a slightly different net.
+    """
+    jobs = sa.table("jobs", *map(sa.column, ("id", "space", "status", "target_id", "spent_s")))
+    items = sa.table("items", *map(sa.column, ("job_id", "role", "label", "state")))
+    targets = sa.table("targets", sa.column("id"), sa.column("settings", sa.JSON))
+    db = op.get_bind()
+    unfinished = (
+        sa.select(jobs.c.id, targets.c.settings)
+        .join_from(jobs, targets, jobs.c.target_id == targets.c.id)
+        .where(jobs.c.space == "ops", jobs.c.status.in_(["queued", "running", "planning"]))
+    )
+    for job_id, target in db.execute(unfinished).all():
+        # A random net's label is its seed, its role and a number, with hyphens between them.
+        is_visited = items.c.job_id == job_id, items.c.state == "closed"
+        void = items.update().where(*is_visited, items.c.label.like("%-%-%")).values(role="void")
+        if target["precision"] == "fp32" and db.execute(void).rowcount:
+            db.execute(jobs.update().where(jobs.c.id == job_id).values(spent_s=0))
 
 
 def _rewrite(table_name: str, column_name: str, change: Any) -> None:
