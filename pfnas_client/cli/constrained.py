@@ -100,8 +100,8 @@ def cnas(
     searched = _open_with_rules(space, rules, server, next(iter(devices), None)).at(pixels)
     tables = [open_table(name, server) for name in table_names]
     tables += [device_table(server, name, searched) for name in devices]
-    for table in tables:
-        say_if_poor(table)
+    for opened in tables:
+        say_if_poor(opened)
     limits = Limits(
         searched if pixels else _at_shared_resolutions(searched, tables),
         params=_read_count(max_params),
