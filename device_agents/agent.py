@@ -30,6 +30,8 @@ _FULL_REPORT_TIMINGS = 20_000
 
 
 class _Finished(NamedTuple):
+    """An outcome that waits to be reported."""
+
     outcome: messages.Outcome
     at_s: float
     """When it was finished, on the monotonic clock."""
@@ -208,6 +210,7 @@ class Agent:
         path = f"/agent/leases/{lease.token}/heartbeat"
 
         def beat() -> None:
+            """Renews the lease until the work is done. It sets `lost` if the lease has ended."""
             while not done.wait(lease.lease_s / 3):
                 if self._server.try_once("POST", path, lease.lease_s) == httpx.codes.CONFLICT:
                     lost.set()

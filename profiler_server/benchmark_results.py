@@ -60,6 +60,14 @@ class StoredResult(Latency):
 
     measured_at: float | None = None
 
+    def shown_at(self, now: float) -> Latency:
+        """Returns the result as a client sees it at this time."""
+        names = self.model_fields_set - {"measured_at"}
+        result = Latency(**{name: getattr(self, name) for name in names})
+        if self.measured_at is not None:
+            result.age_s = round(now - self.measured_at, 1)
+        return result
+
 
 class _MadeVisit(NamedTuple):
     """A visit, without its raw samples."""
@@ -95,8 +103,8 @@ def cached(
     return {row.network: Figures(**row._asdict()) for row in db.execute(query)}
 
 
-def conclude(db: sa.Connection, job_id: str) -> list[dict[str, Any]]:
-    """Caches a finished benchmark's undisturbed results, and returns all of them as JSON."""
+def conclude(db: sa.Connection, job_id: str) -> list[StoredResult]:
+    """Caches a finished benchmark's undisturbed results, and returns all of its results."""
     job = queue.find(db, job_id)
     order = BenchmarkOrder.model_validate(queue.read_column(db, job_id, jobs.c.request))
     by_label = {label: _measured(visits) for label, visits in _visits_by_label(db, job_id)}
@@ -116,20 +124,12 @@ def conclude(db: sa.Connection, job_id: str) -> list[dict[str, Any]]:
     results = []
     for entry in order.entries:
         measured = by_network[entry.network] if entry.network else _Measured(None)
-        result = _result(entry, measured, is_cached=entry.network in order.known)
-        results.append(result.model_dump(exclude_unset=True))
+        results.append(_result(entry, measured, is_cached=entry.network in order.known))
     return results
 
 
-def shown(stored: dict[str, Any], now: float) -> Latency:
-    """Returns one of the results that `conclude` gave, as a client sees it now."""
-    result = Latency.model_validate(stored)
-    if "measured_at" in stored:
-        result.age_s = round(now - stored["measured_at"], 1)
-    return result
-
-
 def _result(entry: Entry, measured: _Measured, is_cached: bool) -> StoredResult:
+    """Returns one entry's result. Only the fields that apply to it are set."""
     fields = entry.model_dump(exclude_none=True, exclude={"network"})
     fields |= {"latency_ms": None, "low_ms": None, "high_ms": None}
     if measured.figures:
@@ -155,6 +155,7 @@ def _visits_by_label(db: sa.Connection, job_id: str) -> Iterator[tuple[str, list
 
 
 def _made_visit(row: sa.Row[Any]) -> _MadeVisit:
+    """Reads a row that joins an item with its measurement."""
     visit = Visit.model_validate(row.visit) if row.visit else None
     return _MadeVisit(
         is_profile=row.role == "profile",

@@ -34,7 +34,9 @@ class _Nets(NamedTuple):
     space_id: str | None = None
 
 
-def submit(stores: Stores, request: BenchmarkRequest, version: SpaceVersion | None) -> queue.Job:
+def submit(
+    stores: Stores, request: BenchmarkRequest, version: SpaceVersion | None
+) -> queue.StoredJob:
     """Queues a benchmark of archs in a version of a space, or of a model, and returns its job.
 
     A request that is not `fresh` joins an equal one that is under way.
@@ -98,7 +100,7 @@ def _queue_job(
     job = queue.NewJob("benchmark", target.id, order, key, nets.space, nets.space_id)
     job_id = queue.submit(db, job, work, time.time())
     if not work:
-        queue.finish(db, job_id, "done", result=benchmark_results.conclude(db, job_id))
+        queue.finish_benchmark(db, job_id, benchmark_results.conclude(db, job_id))
     return job_id
 
 

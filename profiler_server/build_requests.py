@@ -12,7 +12,7 @@ from latency_tables.protocol.target import Target
 from latency_tables.spaces.layout import lay_out
 from latency_tables.tables.block_table import describe_block
 from latency_tables.tables.kernel_table import KernelTable
-from profiler_server import devices, history, queue, reuse
+from profiler_server import devices, queue, reuse, stored_visits
 from profiler_server.requests import BuildRequest
 from profiler_server.spaces import SpaceVersion
 from profiler_server.stored_tables import read_stored_tables
@@ -86,8 +86,8 @@ def _prepare_blocks(
         borrowed = []
         if not request.fresh:
             borrowed = reuse.borrowed_visits(db, stores.tables.load, target.id, layout)
-        lone_visit_s = history.recent_visit_cost_s(db, target.id, "lone")
-        net_visit_s = history.recent_visit_cost_s(db, target.id, "fit", "bench")
+        lone_visit_s = stored_visits.recent_visit_cost_s(db, target.id, "lone")
+        net_visit_s = stored_visits.recent_visit_cost_s(db, target.id, "fit", "bench")
 
     known_keys = {visit.label for visit in borrowed if visit.role == "earlier"}
     rows = [
@@ -136,7 +136,7 @@ def _prepare_kernels(stores: Stores, request: BuildRequest, target: Target) -> _
         raise InputError(f"no table can price {hopeless[0]}; measure the model with `latlab bench`")
 
     with stores.database.read() as db:
-        visit_s = history.recent_visit_cost_s(db, target.id, "profile", "fit", "bench")
+        visit_s = stored_visits.recent_visit_cost_s(db, target.id, "profile", "fit", "bench")
     if base:
         least_visits, seconds = 0, _COVER_SECONDS * (1 + len(cover)) if missing else 0.0
     else:
@@ -166,6 +166,7 @@ def _request_key(request: BuildRequest, target: Target, subject: object) -> str:
 
 
 def _require_kernel_timing(target: Target) -> None:
+    """Raises an InputError unless the target runs model files and can time their kernels."""
     if target.abilities.model_format is None:
         raise InputError(f"a kernel table prices model files, and {target.runtime} runs none")
     if not target.abilities.times_kernels:

@@ -40,6 +40,7 @@ class SizedCache(Generic[T]):
         return value
 
     def _add(self, key: str, value: T, size: int) -> None:
+        """Stores a value, after dropping the least recently used ones to make room for it."""
         with self._changing:
             total = size + sum(each for _, each in self._entries.values())
             while self._entries and total > self._max_size:

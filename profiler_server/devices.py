@@ -153,6 +153,7 @@ def by_device(db: sa.Connection, now: float) -> dict[str, list[RegisteredTarget]
     """Returns each device's targets. The first is the one that its agent runs now, or ran last."""
 
     def recency(registered: RegisteredTarget) -> tuple[bool, float]:
+        """Ranks online targets first, by when they joined, and others by when they were seen."""
         is_online = registered.is_online(now)
         return is_online, registered.registered_at if is_online else registered.seen_at
 
@@ -187,6 +188,7 @@ def overview(db: sa.Connection, now: float) -> list[DeviceView]:
 def _state(
     current: RegisteredTarget, has_jobs: bool, now: float
 ) -> Literal["idle", "busy", "waiting", "offline"]:
+    """Returns the word that clients are shown for what a device is doing."""
     if not current.is_online(now):
         return "offline"
     if not has_jobs:

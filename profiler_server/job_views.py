@@ -24,7 +24,7 @@ def has_large_result(db: sa.Connection, job_id: str) -> bool:
     return bool(chars and chars > _LARGE_RESULT_CHARS)
 
 
-def whole_view(stores: Stores, job: queue.Job, resumed: bool | None) -> bytes:
+def whole_view(stores: Stores, job: queue.StoredJob, resumed: bool | None) -> bytes:
     """Returns the JSON of a job's progress and, if it is done, of its results or its table's id."""
     with stores.database.read() as db:
         view = _progress(db, job)
@@ -34,11 +34,13 @@ def whole_view(stores: Stores, job: queue.Job, resumed: bool | None) -> bytes:
     if result is not None and job.kind == "table":
         view.table = result["table"]
     elif result is not None:
-        view.results = [benchmark_results.shown(each, time.time()) for each in result]
+        stored = map(benchmark_results.StoredResult.model_validate, result)
+        view.results = [each.shown_at(time.time()) for each in stored]
     return view.as_json()
 
 
-def _progress(db: sa.Connection, job: queue.Job) -> JobView:
+def _progress(db: sa.Connection, job: queue.StoredJob) -> JobView:
+    """Returns a job's view without its results. To a client, planning counts as running."""
     registered = devices.find(db, job.target_id)
     target, waiting_for, budget_s = registered.target, None, job.budget_s
     if job.status in queue.OPEN:

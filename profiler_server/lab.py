@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 from latency_tables.protocol.logs import escaping_logger
 from latency_tables.spaces.builtin_spaces import is_space, plain_name, space_names
 from profiler_server import benchmark_results, devices, planning, queue, tokens
-from profiler_server.sandbox import Limits, Sandbox
+from profiler_server.sandbox import CallLimits, Sandbox
 from profiler_server.signals import Signals
 from profiler_server.spaces import Description, SpaceNames, SpaceVersion
 from profiler_server.storage.database import Database, StorageError
@@ -29,7 +29,7 @@ log = escaping_logger("latlab.server")
 _CHORE_INTERVAL_S = 1.0
 _WORK_THREADS = 4  # More would only compete for the interpreter lock, and delay quick requests.
 _STOP_PATIENCE_S = 10.0
-_USUAL_LIMITS = Limits()
+_USUAL_LIMITS = CallLimits()
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Lab:
         return await asyncio.wrap_future(self._work_threads.submit(call))
 
     async def in_sandbox(
-        self, call: Callable[[], T], limits: Limits = _USUAL_LIMITS, topic: str | None = None
+        self, call: Callable[[], T], limits: CallLimits = _USUAL_LIMITS, topic: str | None = None
     ) -> T:
         """Makes a call in a helper process. Every call that parses a user's model does so.
 
@@ -121,7 +121,7 @@ class Lab:
         await self.in_thread(self.refresh)
         return version
 
-    def changed(self, job: queue.Job) -> None:
+    def changed(self, job: queue.StoredJob) -> None:
         """Wakes those who follow a job, and the agents of its target."""
         self.signals.notify(job.id, job.target_id)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from latency_tables.base.disk import mapped
 from latency_tables.errors import InputError
 from latency_tables.models.loading import MAX_MODEL_BYTES, checked_inputs
-from profiler_server.sandbox import Limits
+from profiler_server.sandbox import CallLimits
 
 MAX_SECONDS = 60.0
 MAX_MEMORY_BYTES = 2**30
@@ -21,10 +21,10 @@ class ModelHeader(NamedTuple):
     inputs: dict[str, list[int | str] | None]
 
 
-def limits_for_models(sizes: list[int]) -> Limits:
+def limits_for_models(sizes: list[int]) -> CallLimits:
     """Returns the limits for reading model files of these sizes, one after another."""
     memory_bytes = MAX_MEMORY_BYTES + _MEMORY_PER_FILE_BYTE * max(sizes)
-    return Limits(MAX_SECONDS * len(sizes), memory_bytes)
+    return CallLimits(MAX_SECONDS * len(sizes), memory_bytes)
 
 
 def read_header(file: Path) -> ModelHeader:

@@ -21,7 +21,7 @@ from latency_tables.building.orders import BuildOrder
 from latency_tables.building.visit_log import VisitLog
 from latency_tables.errors import LatlabError
 from latency_tables.protocol.logs import escaping_logger
-from profiler_server import devices, history, queue
+from profiler_server import devices, queue, stored_visits
 from profiler_server.storage.database import Database, StorageError
 from profiler_server.storage.schema import jobs
 from profiler_server.stored_tables import store_table
@@ -32,6 +32,7 @@ log = escaping_logger("latlab.server")
 MAX_PLANNER_BYTES = 4 * 2**30
 
 _PLANNER_LEASE_S = 6.0
+_PLANNER_NICENESS = 10  # Planning yields the CPU to measurements, and also to requests.
 _ORDERS: TypeAdapter[BuildOrder] = TypeAdapter(BuildOrder)
 
 
@@ -42,7 +43,7 @@ def planning_pool(own_process: bool) -> Executor:
     return ThreadPoolExecutor(1)
 
 
-def plan_one(stores: Stores, pool: Executor) -> queue.Job | None:
+def plan_one(stores: Stores, pool: Executor) -> queue.StoredJob | None:
     """Takes the next step of one build that is between rounds. Returns its job, if there is one."""
     database = stores.database
     with database.read() as db:
@@ -74,6 +75,7 @@ def plan_one(stores: Stores, pool: Executor) -> queue.Job | None:
 def _take_step_within(
     memory_bytes: int | None, stores: Stores, job_id: str, token: str
 ) -> str | None:
+    """Takes a step under a limit on memory, and explains the failure if it is exceeded."""
     try:
         with memory_limit(memory_bytes):
             return _take_step(stores, job_id, token)
@@ -95,7 +97,7 @@ def _take_step(stores: Stores, job_id: str, token: str) -> str | None:
         job = queue.find(db, job_id)
         order = _ORDERS.validate_python(queue.read_column(db, job_id, jobs.c.request))
         target = devices.find(db, job.target_id).target
-        visits = order.borrowed_visits() + history.visit_records(db, job_id)
+        visits = order.borrowed_visits() + stored_visits.visit_records(db, job_id)
     space = stores.spaces.of_job(job.space, job.space_id)
     build = order.build(target, space, stores.tables.load)
 
@@ -104,15 +106,17 @@ def _take_step(stores: Stores, job_id: str, token: str) -> str | None:
         planned = build.next_round(VisitLog(visits))
         if planned.work:
             with database.write() as db:
-                if queue.keep_planning(db, job_id, token, 0.0):
+                if queue.release_planning(db, job_id, token):
                     queue.start_round(db, job_id, planned.work, planned.expected_s, time.time())
             return None
         with database.read() as db:
-            visits = order.borrowed_visits() + history.visit_records(db, job_id, with_kernels=True)
+            visits = order.borrowed_visits() + stored_visits.visit_records(
+                db, job_id, with_kernels=True
+            )
         table = build.table(VisitLog(visits))
 
     with database.write() as db:
-        if not queue.keep_planning(db, job_id, token, 0.0):
+        if not queue.release_planning(db, job_id, token):
             return None
         store_table(db, table, None, time.time())
         remainder = order.continued_from(table.id)
@@ -128,7 +132,7 @@ def _fail(database: Database, job_id: str, token: str, failure: BaseException) -
     is_expected = isinstance(failure, LatlabError)
     log.warning("job %s failed: %s", job_id, failure, exc_info=None if is_expected else failure)
     with database.write() as db:
-        if queue.keep_planning(db, job_id, token, 0.0):
+        if queue.release_planning(db, job_id, token):
             queue.finish(db, job_id, "failed", error=str(failure) if is_expected else repr(failure))
 
 
@@ -143,5 +147,5 @@ def _become_planner() -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(os, "nice"):
-        os.nice(10)
+        os.nice(_PLANNER_NICENESS)
     threading.Thread(target=end_with_server, daemon=True).start()

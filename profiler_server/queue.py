@@ -30,15 +30,16 @@ MAX_OPEN_ITEMS = 500_000
 
 Kind = Literal["benchmark", "table"]
 Status = Literal["queued", "running", "planning", "done", "failed", "cancelled"]
-Conclude = Callable[[sa.Connection, str], Any]
-"""Returns the result of the benchmark with this id, once its last item has closed."""
+Conclude = Callable[[sa.Connection, str], list[Any]]
+"""Returns the results of the benchmark with this id, once its last item has closed."""
 
 _SUBJECTS: TypeAdapter[Subject] = TypeAdapter(Subject)
 _ROWS_AT_ONCE = 5_000
+_RESULTS = TypeAdapter(list[Any])
 _NO_PLANNER = {"planner_token": None, "planner_expires_at": None}
 
 
-class Job(NamedTuple):
+class StoredJob(NamedTuple):
     """A job, without its request and its result, which can be megabytes long."""
 
     id: str
@@ -71,7 +72,7 @@ class Leased(NamedTuple):
     """Some of one job's work, by the id of its item."""
 
     token: str
-    job: Job
+    job: StoredJob
     work: dict[int, Work]
 
 
@@ -83,32 +84,34 @@ class Backlog(NamedTuple):
 
 
 class _ClosedItem(NamedTuple):
+    """An item that has just been closed."""
+
     id: int
     role: Role
     label: str
 
 
-_SELECT_JOBS = sa.select(*jobs.c[Job._fields])
+_SELECT_JOBS = sa.select(*jobs.c[StoredJob._fields])
 
 
-def find(db: sa.Connection, job_id: str, lock: bool = False) -> Job:
+def find(db: sa.Connection, job_id: str, lock: bool = False) -> StoredJob:
     """Returns the job with an id, or raises a NotFoundError."""
     query = _SELECT_JOBS.where(jobs.c.id == job_id)
     row = db.execute(query.with_for_update() if lock else query).first()
     if row is None:
         raise NotFoundError(f"unknown job {excerpt(job_id)}; GET /jobs lists the latest")
-    return Job(*row)
+    return StoredJob(*row)
 
 
 def read_column(db: sa.Connection, job_id: str, column: sa.ColumnElement[Any]) -> Any:
-    """Returns something of a job that `Job` leaves out, such as its request or its result."""
+    """Returns something of a job that `StoredJob` leaves out, such as its request or its result."""
     return db.scalar(sa.select(column).where(jobs.c.id == job_id))
 
 
-def latest(db: sa.Connection, count: int) -> list[Job]:
+def latest(db: sa.Connection, count: int) -> list[StoredJob]:
     """Returns the jobs that were submitted last, newest first."""
     rows = db.execute(_SELECT_JOBS.order_by(jobs.c.created_at.desc()).limit(count))
-    return [Job(*row) for row in rows]
+    return [StoredJob(*row) for row in rows]
 
 
 def open_with_key(db: sa.Connection, request_key: str) -> str | None:
@@ -139,14 +142,16 @@ def submit(db: sa.Connection, job: NewJob, work: list[Work], now: float) -> str:
     return job_id
 
 
-def next_job(db: sa.Connection, target_id: str, only: str | None, lock: bool = False) -> Job | None:
+def next_job(
+    db: sa.Connection, target_id: str, only: str | None, lock: bool = False
+) -> StoredJob | None:
     """Returns the target's job whose turn it is. With `only`, just that job is considered."""
     query = _SELECT_JOBS.where(jobs.c.target_id == target_id, jobs.c.turn.is_not(None))
     if only:
         query = query.where(jobs.c.id == only)
     query = query.order_by(jobs.c.turn).limit(1)
     row = db.execute(query.with_for_update() if lock else query).first()
-    return Job(*row) if row else None
+    return StoredJob(*row) if row else None
 
 
 def lease(
@@ -174,7 +179,7 @@ def lease(
     return Leased(token, job, work) if work else None
 
 
-def job_of_lease(db: sa.Connection, token: str, lock: bool = True) -> Job | None:
+def job_of_lease(db: sa.Connection, token: str, lock: bool = True) -> StoredJob | None:
     """Returns the job that a lease belongs to, or None if the lease has ended."""
     job_id = db.scalar(sa.select(items.c.job_id).where(items.c.token == token).limit(1))
     return find(db, job_id, lock) if job_id else None
@@ -187,7 +192,12 @@ def extend(db: sa.Connection, token: str, until: float) -> bool:
 
 
 def report(
-    db: sa.Connection, job: Job, token: str, outcomes: list[Outcome], now: float, conclude: Conclude
+    db: sa.Connection,
+    job: StoredJob,
+    token: str,
+    outcomes: list[Outcome],
+    now: float,
+    conclude: Conclude,
 ) -> None:
     """Ends a lease. One that expired still counts, for the items that nobody has leased since."""
     by_item = {outcome.item: outcome for outcome in outcomes}
@@ -217,7 +227,7 @@ def overdue(db: sa.Connection, now: float) -> list[str]:
     return list(set(db.scalars(sa.select(items.c.job_id).where(items.c.expires_at < now))))
 
 
-def expire(db: sa.Connection, job_id: str, now: float, conclude: Conclude) -> Job:
+def expire(db: sa.Connection, job_id: str, now: float, conclude: Conclude) -> StoredJob:
     """Queues a job's overdue items again, or fails them after MAX_ATTEMPTS. Returns the job."""
     job = find(db, job_id, lock=True)
     is_late = items.c.job_id == job_id, items.c.state == "leased", items.c.expires_at < now
@@ -237,7 +247,7 @@ def unplanned(now: float) -> sa.Select[Any]:
     return sa.select(jobs.c.id).where(jobs.c.status == "planning", is_free).limit(1)
 
 
-def claim_planning(db: sa.Connection, token: str, now: float, until: float) -> Job | None:
+def claim_planning(db: sa.Connection, token: str, now: float, until: float) -> StoredJob | None:
     """Gives an unplanned build to the planner with this token, and returns its job."""
     job_id = db.scalar(unplanned(now).with_for_update(skip_locked=True))
     if job_id is None:
@@ -250,6 +260,14 @@ def keep_planning(db: sa.Connection, job_id: str, token: str, until: float) -> b
     """Says whether a planner still has a job. If so, it locks the job and renews the claim."""
     is_own = jobs.c.id == job_id, jobs.c.status == "planning", jobs.c.planner_token == token
     return db.execute(sa.update(jobs).where(*is_own).values(planner_expires_at=until)).rowcount > 0
+
+
+def release_planning(db: sa.Connection, job_id: str, token: str) -> bool:
+    """Says whether a planner still has a job. If so, it locks the job and gives up the claim.
+
+    The caller stores what it has planned in the same transaction, so no other planner intervenes.
+    """
+    return keep_planning(db, job_id, token, until=0.0)
 
 
 def start_round(
@@ -271,6 +289,11 @@ def finish(db: sa.Connection, job_id: str, status: Status, **values: Any) -> Non
     _change(db, job_id, status=status, request_key=None, turn=None, **values)
 
 
+def finish_benchmark(db: sa.Connection, job_id: str, results: list[Any]) -> None:
+    """Ends a benchmark, and stores its results as JSON without the fields that were never set."""
+    finish(db, job_id, "done", result=_RESULTS.dump_python(results, exclude_unset=True))
+
+
 def cancel(db: sa.Connection, job_id: str) -> None:
     """Ends an open job and its leases. A job that has ended stays as it is."""
     if find(db, job_id, lock=True).status in OPEN:
@@ -278,7 +301,7 @@ def cancel(db: sa.Connection, job_id: str) -> None:
         finish(db, job_id, "cancelled")
 
 
-def _advance(db: sa.Connection, job: Job, now: float, conclude: Conclude) -> None:
+def _advance(db: sa.Connection, job: StoredJob, now: float, conclude: Conclude) -> None:
     """Saves a job's new counts. With no item left, a build plans again and a benchmark ends."""
     if job.status != "running":
         return
@@ -289,7 +312,7 @@ def _advance(db: sa.Connection, job: Job, now: float, conclude: Conclude) -> Non
     if job.kind == "table":
         _change(db, job.id, status="planning")
     else:
-        finish(db, job.id, "done", result=conclude(db, job.id))
+        finish_benchmark(db, job.id, conclude(db, job.id))
 
 
 def _queued(job_id: str) -> sa.Select[Any]:
@@ -347,6 +370,7 @@ def _close(db: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[_Clos
 
 
 def _record(db: sa.Connection, outcomes: list[Outcome], now: float) -> None:
+    """Stores each outcome as a measurement, dated by the server's clock."""
     rows = [
         {
             "item_id": outcome.item,

@@ -13,16 +13,19 @@ from latency_tables.errors import InputError
 from latency_tables.spaces.layout import Layout
 from latency_tables.spaces.space import Space
 from latency_tables.tables.interface import LatencyTable
-from profiler_server import history
+from profiler_server import stored_visits
 from profiler_server.storage.schema import jobs, latencies
 
 _MOST_NETS = 600
 _BUILDS_SEARCHED = 10
 _LEAST_SHARE_IN_COMMON = 0.3
-_LONE_ROLES = ("lone", "earlier")
+_BORROWED_LONE_ROLE = "earlier"  # Stored orders give this role to a lone visit of another build.
+_LONE_ROLES = ("lone", _BORROWED_LONE_ROLE)
 
 
 class _EarlierBuild(NamedTuple):
+    """A finished build on the same target, whose visits a new build may borrow."""
+
     job: sa.Row[*tuple[Any, ...]]
     space: Space
     shared_keys: set[str]
@@ -39,23 +42,24 @@ def borrowed_visits(
     """
     space, keys = layout.space, set(layout.keys)
     nets = _benchmark_results(db, target_id, space)
-    earlier = _closest_build(db, load_table, target_id, keys)
-    if earlier is None or not _LEAST_SHARE_IN_COMMON <= len(earlier.shared_keys) / len(keys) < 1:
+    closest = _closest_build(db, load_table, target_id, keys)
+    if closest is None or not _LEAST_SHARE_IN_COMMON <= len(closest.shared_keys) / len(keys) < 1:
         return nets
 
-    visits = BlockOrder.model_validate(earlier.job.request).borrowed_visits()
-    visits += history.visit_records(db, earlier.job.id)
+    visits = BlockOrder.model_validate(closest.job.request).borrowed_visits()
+    visits += stored_visits.visit_records(db, closest.job.id)
     quiet = [visit for visit in visits if visit.ms and not visit.crowded]
     lone = [visit for visit in quiet if visit.role in _LONE_ROLES and visit.label in keys]
     whole = [visit for visit in quiet if visit.role not in _LONE_ROLES]
     for visit in whole[-_MOST_NETS:]:
-        text = _same_net_in(space, visit.label, earlier.space.parse(visit.label).id)
+        text = _same_net_in(space, visit.label, closest.space.parse(visit.label).id)
         if text:
             nets.append(_borrow(visit, "reused", text))
-    return [_borrow(visit, "earlier", visit.label) for visit in lone] + nets[:_MOST_NETS]
+    return [_borrow(visit, _BORROWED_LONE_ROLE, visit.label) for visit in lone] + nets[:_MOST_NETS]
 
 
 def _borrow(visit: VisitRecord, role: str, label: str) -> BorrowedVisit:
+    """Returns a visit's timing under the role and the label that it has in the new build."""
     fields = {"role": role, "label": label, "ms": visit.ms, "at_s": visit.at_s}
     return BorrowedVisit.model_validate(fields)
 
@@ -79,6 +83,7 @@ def _closest_build(
 
 
 def _benchmark_results(db: sa.Connection, target_id: str, space: Space) -> list[BorrowedVisit]:
+    """Returns the latest cached results of nets that the space still has, as borrowed visits."""
     query = (
         sa.select(latencies)
         .where(latencies.c.target_id == target_id, latencies.c.space == space.name)

@@ -32,13 +32,14 @@ T = TypeVar("T")
 log = escaping_logger("latlab.server")
 
 _HELPERS = 3
+_HELPER_NICENESS = 5  # A helper yields the CPU to measurements, and to the server itself.
 _MAX_QUEUE_S = 120.0
 _MAX_IDLE_S = 300.0
 _MAX_KEPT_BYTES = 500 * 2**20
 _MAX_ERROR_CHARS = 20_000
 
 
-class Limits(NamedTuple):
+class CallLimits(NamedTuple):
     """What one call may use. Only Linux enforces the limit on memory."""
 
     seconds: float = 300.0
@@ -46,6 +47,8 @@ class Limits(NamedTuple):
 
 
 class _Reply(NamedTuple):
+    """What a helper sends back for one call: its result, or its error."""
+
     result: Any = None
     error: Exception | None = None
     trace: str | None = None
@@ -63,7 +66,9 @@ class Sandbox:
         self._idle: list[_Helper] = []
         self._busy: set[_Helper] = set()
 
-    def submit(self, call: Callable[[], T], limits: Limits, topic: str | None = None) -> Future[T]:
+    def submit(
+        self, call: Callable[[], T], limits: CallLimits, topic: str | None = None
+    ) -> Future[T]:
         """Has a helper make a call that can be pickled, such as a `partial` of a function.
 
         A call with a `topic` goes to the helper that last had that topic, if it is free.
@@ -87,7 +92,10 @@ class Sandbox:
             while self._idle:
                 self._idle.pop().end()
 
-    def _run(self, call: Callable[[], T], limits: Limits, topic: str | None, asked_s: float) -> T:
+    def _run(
+        self, call: Callable[[], T], limits: CallLimits, topic: str | None, asked_s: float
+    ) -> T:
+        """Makes one call in a helper, and returns its result or raises its error."""
         if time.monotonic() - asked_s > _MAX_QUEUE_S:
             raise BusyError("the server is busy with other large requests; try again")
         helper = self._take_helper(topic)
@@ -104,6 +112,7 @@ class Sandbox:
         return result
 
     def _take_helper(self, topic: str | None) -> "_Helper":
+        """Returns an idle helper, preferably one that knows this topic, or starts a new one."""
         with self._lock:
             self._idle = [helper for helper in self._idle if helper.is_alive()]
             familiar = [helper for helper in self._idle if topic in helper.topics]
@@ -118,6 +127,7 @@ class Sandbox:
         return helper
 
     def _give_back(self, helper: "_Helper", is_usable: bool) -> None:
+        """Keeps a helper for later calls, or ends it if it has failed or grown large."""
         with self._lock:
             self._busy.remove(helper)
             if is_usable and helper.is_small():
@@ -141,7 +151,7 @@ class _Helper:
         self.topics: set[str] = set()
         self.used_at_s = time.monotonic()
 
-    def call(self, call: Callable[[], Any], limits: Limits) -> _Reply:
+    def call(self, call: Callable[[], Any], limits: CallLimits) -> _Reply:
         """Returns the reply to a call, or raises an InputError if the process does not survive."""
         assert self._process.stdin and self._process.stdout
         began_s = time.monotonic()
@@ -186,7 +196,7 @@ def serve_calls() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Parsers print as they like, and that must not end up among the replies.
     if hasattr(os, "nice"):
-        os.nice(5)
+        os.nice(_HELPER_NICENESS)
     with suppress(EOFError):
         while True:
             pickle.dump(_answer(*pickle.load(sys.stdin.buffer)), replies)
@@ -194,6 +204,7 @@ def serve_calls() -> None:
 
 
 def _answer(call: Callable[[], Any], memory_bytes: int) -> _Reply:
+    """Makes one call inside a helper, and turns any failure into a reply."""
     too_large = InputError(f"it took over the limit of {memory_bytes >> 20} MB of memory")
     try:
         with memory_limit(memory_bytes):

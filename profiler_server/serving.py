@@ -44,6 +44,7 @@ class _Server(uvicorn.Server):
         self._lab = lab
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Ends the long polls first, since uvicorn waits for every open request."""
         self._lab.signals.close()
         await super().shutdown(sockets)
         self._lab.database.engine.dispose()

@@ -111,6 +111,7 @@ class SpaceStore:
             self._store(space, described_at)
 
     def _named(self, name: str) -> SpaceVersion:
+        """Returns the version that a name means. A new variant of a stored space is stored now."""
         if is_space(name):
             return SpaceVersion.of_builtin(name)
         with self._database.read() as db:
@@ -142,6 +143,8 @@ class SpaceStore:
         return version
 
     def _stored(self, space_id: str) -> Space:
+        """Returns a space from the cache, or else reads it from the database."""
+
         def read() -> tuple[Space, int]:
             with self._database.read() as db:
                 spec = db.scalars(sa.select(spaces.c.spec).where(spaces.c.id == space_id)).one()

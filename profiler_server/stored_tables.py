@@ -137,6 +137,7 @@ class TableCache:
         return self._cache.get(table_id, lambda: self._read(table_id))
 
     def _read(self, table_id: str) -> tuple[LatencyTable, int]:
+        """Parses a stored table, and returns it with the size that it counts for in the cache."""
         with self._database.read() as db:
             content = db.scalars(sa.select(tables.c.content).where(tables.c.id == table_id)).one()
         try:

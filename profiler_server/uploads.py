@@ -1,4 +1,4 @@
-"""Users' models. They are kept in the database, so that every server can hand them to an agent."""
+"""Keeps users' models in the database, so that every server can hand them to an agent."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""What the server answers with. A field that was never set is left out of the JSON."""
+"""Defines the server's answers. A field that was never set is left out of the JSON."""
 
 from typing import Any, Literal
 

@@ -1,1 +1,1 @@
-"""Building a table on a device: what to measure next, and what the timings add up to."""
+"""Builds a table on a device: it decides what to measure next, and what the timings add up to."""

@@ -43,7 +43,7 @@ _OUTLIER_WEIGHT = 0.3
 _CANDIDATES, _MOST_PICKS = 600, 150
 
 
-class Effort(NamedTuple):
+class BuildEffort(NamedTuple):
     """What a build will take."""
 
     seconds: float
@@ -56,17 +56,17 @@ class Effort(NamedTuple):
         return max(self.seconds, self.lone_visits * lone_visit_s + self.net_visits * net_visit_s)
 
 
-def least_effort(seconds: float | None, new_rows: int, rows: int) -> Effort:
+def least_effort(seconds: float | None, new_rows: int, rows: int) -> BuildEffort:
     """Returns the time that a build aims for, and the visits that it makes however slow they are.
 
     The default is shorter where an earlier build has timed most of the rows.
     """
     if seconds:
         lone_visits = min(new_rows, _PILOT_BLOCKS)
-        return Effort(seconds, lone_visits, _LEAST_VISITS - _PILOT_BLOCKS)
+        return BuildEffort(seconds, lone_visits, _LEAST_VISITS - _PILOT_BLOCKS)
     usual = 1.5 * DEFAULT_SECONDS * new_rows / rows
     usual = min(max(usual, _LEAST_DEFAULT_SECONDS), DEFAULT_SECONDS)
-    return Effort(usual, new_rows, round(_DEFAULT_NETS * usual / DEFAULT_SECONDS))
+    return BuildEffort(usual, new_rows, round(_DEFAULT_NETS * usual / DEFAULT_SECONDS))
 
 
 def require_variety(space: Space) -> None:
@@ -88,9 +88,11 @@ class BlockBuild:
         self._last_fit: BlockFit | None = None
 
     def table(self, log: VisitLog) -> Table:
+        """Fits the rows to the log's visits, and returns the validated table."""
         return self._fit_of(log).table(self._target)
 
     def next_round(self, log: VisitLog) -> Round:
+        """Plans the pilot, then the lone timings, and then whole nets until the build is done."""
         rng = np.random.default_rng([self._seed, len(log.own)])
         blocks = self._blocks_to_time(log)
         pilot_blocks = blocks[:_PILOT_BLOCKS]

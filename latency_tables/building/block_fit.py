@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from latency_tables.base.arrays import Flags, Floats, Indices
-from latency_tables.building.failures import Failures, explain_failures
+from latency_tables.building.failed_nets import Failures, explain_failures
 from latency_tables.building.pace import Pace, Periods, find_periods
 from latency_tables.building.validation import Prices, Validator
 from latency_tables.building.visit_log import VisitLog, VisitRecord, by_label, latencies
@@ -158,6 +158,7 @@ class BlockFit:
         return medians
 
     def _price(self, labels: list[str]) -> Prices:
+        """Prices the archs that have these labels, by the fitted rows and by the lone timings."""
         usage, lone_sum_ms = self._usage(labels), None
         if self.lone_ms is not None:
             is_untimed = np.isnan(self._raw_lone_ms)

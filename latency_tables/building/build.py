@@ -1,4 +1,4 @@
-"""What every kind of build does: plan rounds of visits, and then make a table of them."""
+"""Defines what every kind of build does: it plans rounds of visits, and then makes a table."""
 
 from typing import NamedTuple, Protocol
 

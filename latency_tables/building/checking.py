@@ -84,6 +84,7 @@ def check_table(
 
 
 def _default_tolerance_percent(nets: Sequence[CheckNet]) -> float:
+    """Returns the mean half-width of the table's intervals for these nets, within fixed bounds."""
     half_widths = [
         price.high_ms / price.latency_ms - 1 if price.high_ms else _TOLERANCE_WITHOUT_INTERVAL
         for price in (net.prediction for net in nets)

@@ -132,6 +132,7 @@ def _misplaced_nodes(
     unfamiliar, found = _unfamiliar_nodes(pricer, graph, observed), {}
 
     def place_as_observed(graph: ModelGraph, index: int, origins: list[TensorOrigin]) -> Placement:
+        """Follows the profile, and notes each unfamiliar node that the rules would misplace."""
         placement = observed.nodes[index].placement
         if index in unfamiliar and pricer.rules.place(graph, index, origins) != placement:
             found[neighbourhood_key(graph, graph.nodes[index], origins)] = placement

@@ -233,6 +233,7 @@ def _perceptron(graph: Fragment, x: str, features: int, hidden: int) -> str:
 
 
 def _attention(graph: Fragment, x: str, shape: Shape, heads: int, bias: bool, masked: bool) -> str:
+    """Adds multi-head self-attention with its projections, and returns the output's name."""
     width, tokens = shape[0], shape[1] * shape[2]
     head_size = width // heads
 

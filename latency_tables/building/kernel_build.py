@@ -14,7 +14,7 @@ from scipy import ndimage
 from latency_tables.base.arrays import Floats
 from latency_tables.base.typed_json import to_json
 from latency_tables.building.build import Round, shuffled
-from latency_tables.building.failures import Failures, explain_failures
+from latency_tables.building.failed_nets import Failures, explain_failures
 from latency_tables.building.pace import Pace, Periods, find_periods
 from latency_tables.building.random_nets import random_net_for
 from latency_tables.building.validation import Prices, Validator

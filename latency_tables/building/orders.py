@@ -1,4 +1,4 @@
-"""What a job stores of the build that it is for, and how that becomes a `Build` again."""
+"""Defines what a job stores of its build, and turns that into a `Build` again."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -31,6 +31,8 @@ class BorrowedVisit(Message):
 
 
 class _Order(Message):
+    """What the orders of all kinds of build have in common."""
+
     seconds: float | None
     """The device's time to spend, if the user has set it."""
     seed: int

@@ -1,4 +1,4 @@
-"""How a device's pace changed during a build, and which pace its table describes.
+"""Finds how a device's pace changed during a build, and which pace its table describes.
 
 Visits fall into periods. A new one begins after a long pause, or where the pace takes a sudden
 step, as when a board starts to throttle. The table describes the main period, which is the level

@@ -87,13 +87,16 @@ class RandomNetBuilder:
 
     @property
     def shape(self) -> ops.Shape:
+        """The shape of the latest tensor."""
         return self._block.shape
 
     @property
     def channels(self) -> int:
+        """The number of channels in the latest tensor."""
         return self.shape[0]
 
     def shape_of(self, tensor: int) -> ops.Shape:
+        """Returns the shape of any tensor that has been added."""
         return self._block.shapes[tensor]
 
     def earlier_tensors(self) -> list[int]:
@@ -101,6 +104,7 @@ class RandomNetBuilder:
         return [tensor for tensor in range(self.last) if tensor not in self._private_tensors]
 
     def network(self) -> Network:
+        """Returns all that has been added, as a network of one block."""
         return Network((self._block.block(),))
 
     def add(self, op: ops.Op, *inputs: int) -> int:
@@ -179,6 +183,7 @@ class RandomNetBuilder:
         return self.add(kind(window, steps, padding), source)
 
     def _pad_then_average(self, source: int, kernel: int) -> int:
+        """Adds an average pool of stride 1 whose padding is a node of its own."""
         self.add(idioms.pad(self.shape_of(source), 0, kernel - 1, "constant"), source)
         ceil = self.chance(0.7)
         return self.add(
@@ -188,6 +193,7 @@ class RandomNetBuilder:
         )
 
     def _exported_pool(self, source: int, is_max: bool, kernel: int, stride: int) -> int:
+        """Adds a pool as an exporter spells it, with random settings that keep its size."""
         shape = self.shape_of(source)
         # Ceil mode keeps the size that we want only in these cases, and an odd side needs it.
         allows_ceil = kernel == stride or (stride == 1 and self.chance(0.3))

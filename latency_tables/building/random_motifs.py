@@ -183,6 +183,7 @@ def ghost(net: RandomNetBuilder, out: int, stride: int) -> None:
     """Adds GhostNet's bottleneck, which makes half of its channels by a depthwise convolution."""
 
     def ghost_module(width: float, act: bool) -> None:
+        """Makes half the channels by a convolution, and the rest from those by a depthwise one."""
         half = net.rounded(width / 2, net.pick((2, 4)))
         primary = net.conv(half, act=act)
         cheap = net.depthwise(3, act=act)
@@ -244,6 +245,7 @@ def large_kernel(net: RandomNetBuilder, out: int, stride: int) -> None:
 
 
 def _channel_mlp(net: RandomNetBuilder, hidden: int, scaled: bool) -> None:
+    """Adds a layer norm and a two-layer perceptron over the channels of each pixel."""
     if net.exported and (scaled or net.new_opset):
         net.add(idioms.channel_mlp(net.shape, hidden, scaled, net.new_opset))
         return

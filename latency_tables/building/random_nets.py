@@ -141,6 +141,7 @@ def _add_classifier(net: RandomNetBuilder) -> None:
 
 
 def _pool_to_vector(net: RandomNetBuilder) -> None:
+    """Averages the image and flattens it, with some of the layers that real nets put between."""
     if net.chance(0.2):
         whole_image = (net.shape[1], net.shape[2])
         net.add(ops.MeanPool(whole_image, whole_image))

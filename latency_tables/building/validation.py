@@ -1,4 +1,4 @@
-"""From a build's log to the heading of its table. Both kinds of build validate in this one way."""
+"""Validates a built table against its log, and writes its heading. Both kinds of build use it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from latency_tables.base.arrays import Floats
-from latency_tables.building.failures import Failures
+from latency_tables.building.failed_nets import Failures
 from latency_tables.building.pace import Pace
 from latency_tables.building.visit_log import VisitLog, VisitRecord, by_label
 from latency_tables.building.work import Role
@@ -66,6 +66,7 @@ class Validator:
         )
 
     def _judge(self) -> judging.Judgement:
+        """Compares the table with the held-out nets, at least two of which must have a price."""
         visits = self._visits_at_known_pace("test")
         all_prices = self.price(list(visits)).ms if visits else np.empty(0)
         labels = [label for label, ms in zip(visits, all_prices, strict=True) if not np.isnan(ms)]
@@ -103,6 +104,7 @@ class Validator:
         return by_label(visit for visit, is_known in zip(visits, known, strict=True) if is_known)
 
     def _warnings(self) -> list[str]:
+        """Returns what users should know of changes of pace, failed nets and crowded visits."""
         warnings = [self.pace.periods.warning] if self.pace.periods.warning else []
         if self.failures.nets:
             warnings.append(self.failures.warning(self.log.first_error()))

@@ -1,4 +1,4 @@
-"""How a runtime fuses a model's nodes into kernels, and what each kernel costs.
+"""Learns and predicts how a runtime fuses a model's nodes into kernels, and what each costs.
 
 A *node* is an operator in a model file. A *kernel* is a routine that the runtime really calls. It
 stands for one node or for several that were fused, such as a convolution with its activation.

@@ -1,4 +1,4 @@
-"""What the kernels of one family cost.
+"""Predicts what the kernels of one family cost.
 
 For a kernel with the features x, the cost in milliseconds is
 

@@ -54,6 +54,7 @@ def observe(graph: ModelGraph, profile: Sequence[KernelTime]) -> ObservedNet:
     nodes = []
 
     def place_as_observed(graph: ModelGraph, index: int, origins: list[TensorOrigin]) -> Placement:
+        """Follows the profile, and records the node as an example for the fusion rules."""
         node = graph.nodes[index]
         conditions = _interned(frozenset(conditions_of(graph, node, origins)))
         nodes.append(ObservedNode(node.kind, conditions, placements[index]))

@@ -67,9 +67,9 @@ def model_pieces(
         pieces = onnx_pieces(network, batch, precision, weights, inner)
     elif model_format == "tflite":
         require("tflite", "writing a TFLite model")
-        from latency_tables.lowering.to_tflite import written
+        from latency_tables.lowering.to_tflite import tflite_file_of
 
-        pieces = written(network, batch, precision, weights, inner).pieces()
+        pieces = tflite_file_of(network, batch, precision, weights, inner).pieces()
     else:
         known = listing(_LIBRARY_BY_FORMAT)
         raise InputError(f"unknown model format {model_format!r}; there are {known}")

@@ -32,6 +32,7 @@ class OnnxGraph:
         return name
 
     def constant(self, name: str, constant: Constant) -> str:
+        """Adds a constant tensor, and returns its name."""
         self._constants.append((name, constant))
         return name
 

@@ -79,6 +79,7 @@ class TensorLayouts:
         return self._graph.transpose(flat, (0, 2, 1), f"{name}.sequence")
 
     def _to_image(self, name: str) -> str:
+        """Adds the nodes that put a tensor's channels first, and returns the result's name."""
         layout = self._written_layout(name)
         tensor = self._forms[name][layout]
         if layout is TensorLayout.PIXELS:

@@ -156,6 +156,7 @@ class OpWriter:
         return graph.node("Add", [product, self._scalar(f"{name}.c", op.c)], name)
 
     def _shortcut(self, layer: Layer, op: ops.Shortcut, x: str) -> str:
+        """Adds a shortcut without weights: a strided slice, and then channels of zeros."""
         before, after = op.margins(layer.input_shape)
         starts, ends, axes, steps = (0, 0), layer.input_shape[1:], (2, 3), (op.stride, op.stride)
         padding = (0, before, 0, 0, 0, after, 0, 0)
@@ -171,6 +172,7 @@ class OpWriter:
         return self.graph.reshape(swapped, layer.output_shape, layer.name)
 
     def _upsample(self, op: ops.Upsample, x: str, name: str) -> str:
+        """Adds a Resize node, which interpolates linearly if the op is smooth."""
         scales = self.graph.constant(f"{name}.scales", Constant.of((1, 1, *op.factor), np.float32))
         operands = [x, "", scales]  # The empty name leaves out the region of interest.
         if op.smooth:

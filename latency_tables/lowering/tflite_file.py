@@ -44,6 +44,7 @@ class TfliteFile:
         self._constants: list[Constant] = []
 
     def shape(self, tensor: int) -> Shape:
+        """Returns the shape of the tensor that has this index."""
         return tuple(self._tensors[tensor].shape)
 
     def tensor(
@@ -101,6 +102,7 @@ class TfliteFile:
         return b"".join(self.pieces())
 
     def _without_buffers(self) -> Any:
+        """Returns the model as LiteRT's schema describes it, with no weights in it yet."""
         codes = [
             schema.OperatorCodeT(min(code, _MAX_OLD_OPERATOR_CODE), None, version, code)
             for code, version in self._code_indices

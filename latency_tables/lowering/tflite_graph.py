@@ -63,6 +63,7 @@ class TfliteGraph:
     def add(
         self, first: int, second: int, out: int, fused: int = schema.ActivationFunctionType.NONE
     ) -> int:
+        """Adds an operator that sums two tensors into `out`, with an optional fused activation."""
         options = schema.AddOptionsT(fusedActivationFunction=fused)
         return self.operator("ADD", [first, second], out, options)
 

@@ -93,6 +93,7 @@ class _Int8Writer(OpWriter):
         return output if inner else self._dequantise(output, self._ranges[end], "out")
 
     def weight_and_bias(self, layer: Layer) -> list[str]:
+        """Adds a layer's weight and bias as integers, and returns their dequantised names."""
         assert layer.weight
         assert layer.bias
         weight, scale = quantisation.quantise_weight(layer.weight)
@@ -104,15 +105,18 @@ class _Int8Writer(OpWriter):
         ]
 
     def matrix(self, name: str, weight: Constant) -> str:
+        """Adds a matrix in int8 with a scale for each column, and returns its dequantised name."""
         return self._per_channel(name, *quantisation.quantise_weight(weight), axis=1)
 
     def operand(self, name: str, values: Constant) -> str:
+        """Adds an elementwise op's constant in uint8, and returns its dequantised name."""
         # An elementwise kernel wants both of its inputs in the activations' type.
         signed, scale = quantisation.quantise_weight(values)
         unsigned = signed.mapped(lambda each: each.astype(np.int16) + _UINT8_OFFSET, np.uint8)
         return self._dequantise(self.graph.constant(f"{name}.int", unsigned), Range(scale, 0), name)
 
     def intermediate(self, tensor: str, value_range: Range = SIGNED) -> str:
+        """Quantises and dequantises a tensor inside a layer, and returns the result's name."""
         stored = self._quantise(tensor, value_range, f"{tensor}.int")
         return self._dequantise(stored, value_range, f"{tensor}.float")
 

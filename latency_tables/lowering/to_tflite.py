@@ -34,7 +34,7 @@ _KEEP_DIMS_PRODUCT_VERSION = 5
 _GROUPED_CONV_VERSION = 6
 
 
-def written(
+def tflite_file_of(
     network: Network, batch: int, precision: str, weights: Weights | None, inner: bool
 ) -> TfliteFile:
     """Returns the network as a TFLite file. `model_pieces` explains the arguments.
@@ -222,6 +222,7 @@ def _shortcut(graph: TfliteGraph, layer: Layer, op: ops.Shortcut, x: int, out: i
 
 
 def _shuffle(graph: TfliteGraph, layer: Layer, groups: int, x: int, out: int) -> int:
+    """Adds a channel shuffle, which is a transpose between two reshapes."""
     channels, height, width = layer.input_shape
     # The pixels become one axis, because the GPU delegate takes no more than four.
     dims = (graph.batch, height * width, groups, channels // groups)

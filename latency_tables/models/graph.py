@@ -1,4 +1,4 @@
-"""What a model file computes, in one form for both formats and without its weights."""
+"""Describes what a model file computes, in one form for both formats and without its weights."""
 
 from dataclasses import dataclass
 from functools import cached_property

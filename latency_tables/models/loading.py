@@ -79,10 +79,10 @@ def graph_of(
 
         return onnx_reader.read(outline(network, batch, precision, inner), {})
     require("tflite", "a TFLite kernel table")
-    from latency_tables.lowering.to_tflite import written
+    from latency_tables.lowering.to_tflite import tflite_file_of
     from latency_tables.models import tflite_reader
 
-    return tflite_reader.read(written(network, batch, precision, None, inner).outline())
+    return tflite_reader.read(tflite_file_of(network, batch, precision, None, inner).outline())
 
 
 def _content_of(path: Path) -> Content:

@@ -43,6 +43,7 @@ def declared_inputs(model: onnx.ModelProto) -> Declared:
 
 
 def _declared_shape(source: onnx.ValueInfoProto) -> DeclaredShape:
+    """Returns an input's dimensions as sizes or names, or None if it declares no shape."""
     if not source.type.HasField("tensor_type"):
         raise InputError(f"input {source.name} is no tensor, and latlab feeds only tensors")
     if not source.type.tensor_type.HasField("shape"):
@@ -78,6 +79,7 @@ class _GraphReader:
         self._outputs_by_computation: dict[Hashable, tuple[int, ...]] = {}
 
     def read(self) -> ModelGraph:
+        """Returns the graph, without the nodes that fold into constants or only pass a value on."""
         inputs = {name: self._index(name) for name in self._input_names}
         for node in self._graph.node:
             sources = [name for name in (*node.input, *_captured_tensors(node)) if name]

@@ -18,7 +18,6 @@ from pydantic import (
     model_validator,
 )
 
-from latency_tables.base.identifiers import NAME
 from latency_tables.protocol.target import Precision, Statistic, Target
 
 PROTOCOL = 2
@@ -44,7 +43,6 @@ def _require_few_keys(given: Any, limit: int) -> Any:
     return given
 
 
-DeviceName = Annotated[str, StringConstraints(pattern=NAME)]
 Text = Annotated[str, StringConstraints(max_length=256, pattern=r"^[^\x00-\x1f]*$")]
 """One short line."""
 Log = Annotated[str, StringConstraints(max_length=MAX_LOG_CHARS, pattern=r"^[^\x00]*$")]

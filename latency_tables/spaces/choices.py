@@ -89,6 +89,7 @@ class Choices:
         return marked if marked.count(UNUSED) == mask.unused else None
 
     def _make_mask(self, codes: bytes) -> _Mask:
+        """Returns the mask of the variables that these codes leave unused, and caches it."""
         is_unused = ~self.active(np.frombuffer(codes, np.uint8)[None])[0]
         bits = int.from_bytes((is_unused * np.uint8(UNUSED)).tobytes())
         mask = _Mask(bits, int(is_unused.sum()))

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from latency_tables.errors import InputError, excerpt
-from latency_tables.kernels.counting import count_macs
+from latency_tables.kernels.model_macs import count_macs
 from latency_tables.lowering.fragments import SOURCE, Fragment
 from latency_tables.lowering.to_onnx import OPSET
 from latency_tables.models import onnx_reader
@@ -146,6 +146,7 @@ class _FragmentWriter:
         self._new_names = {SOURCE: SOURCE, "": ""}
 
     def write(self, graph: onnx.GraphProto, output_shape: ops.Shape, macs: int) -> ops.Exported:
+        """Copies an exported graph under new names, and returns it as one op."""
         for tensor in graph.initializer:
             self._add_tensor(tensor.name, numpy_helper.to_array(tensor), is_learned=True)
         for node in graph.node:
@@ -153,6 +154,7 @@ class _FragmentWriter:
         return self._fragment.op(self._new_names[graph.output[0].name], output_shape, macs)
 
     def _add_node(self, node: onnx.NodeProto) -> None:
+        """Copies one plain ONNX node. A Constant node becomes a tensor that is not learned."""
         given = {entry.name: helper.get_attribute_value(entry) for entry in node.attribute}
         if node.domain or any(isinstance(value, onnx.GraphProto) for value in given.values()):
             raise InputError(f"a module may not hold {node.op_type}: only plain ONNX ops, no loops")

@@ -68,6 +68,7 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def _measure(self, node: yaml.Node) -> _Extent:
+        """Returns a node's size with its anchors expanded, and refuses one past the limits."""
         if isinstance(node, yaml.ScalarNode):
             return _Extent(1, len(node.value))
         children = node.value

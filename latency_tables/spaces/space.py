@@ -215,6 +215,7 @@ class Space:
         return self._as_array(codes, [resolution])
 
     def _as_array(self, codes: bytes | bytearray, resolutions: list[int]) -> Encoded:
+        """Returns a row for each arch: its codes, with zero for unused ones, and its resolution."""
         width = len(self.choices.variables)
         encoded = np.empty((len(resolutions), width + 1), dtype=np.int16)
         rows = np.frombuffer(codes.translate(_UNUSED_TO_ZERO), np.uint8)

@@ -19,7 +19,7 @@ _UNCERTAINTY_DIGITS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
-class Row:
+class BlockRow:
     """One distinct block, and its cost."""
 
     key: str
@@ -54,7 +54,7 @@ class SlotCells:
 
 @dataclass(frozen=True)
 class RowUncertainty:
-    """The errors of all rows, as the fields `sd_ms` and `shared_ms` of `Row` describe them."""
+    """The errors of all rows, as the fields `sd_ms` and `shared_ms` of `BlockRow` describe them."""
 
     sd_ms: Floats
     shared_ms: Floats
@@ -70,7 +70,7 @@ class BlockRows:
 
     space: dict[str, Any]
     """The space's whole description."""
-    rows: list[Row]
+    rows: list[BlockRow]
     slots: list[SlotCells]
 
     @classmethod
@@ -88,7 +88,7 @@ class BlockRows:
         rows = []
         for at, recipe in enumerate(layout.recipes):
             block, shared_ms = make_block(recipe), uncertainty.shared_ms[at].tolist()
-            row = Row(
+            row = BlockRow(
                 key=block.key,
                 block=recipe.block,
                 params=to_json(recipe.shown),

@@ -106,6 +106,7 @@ class _BlockKernels:
 
 
 def _resolution_of_rows(layout: Layout) -> list[int]:
+    """Returns, for each row, one input resolution of the space at which the row occurs."""
     resolutions = np.zeros(len(layout.recipes), dtype=int)
     for slot in layout.slots:
         for resolution, rows in zip(layout.space.resolutions, slot.rows, strict=True):

@@ -1,4 +1,4 @@
-"""What every table says about itself: where it came from, and how far it can be trusted."""
+"""Defines a table's heading, which says where it came from and how far it can be trusted."""
 
 import re
 from dataclasses import dataclass, field, replace

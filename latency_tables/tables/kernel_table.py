@@ -72,9 +72,11 @@ class KernelTable(LatencyTable):
         return KernelTable, (self.heading, self.body)
 
     def with_heading(self, heading: Heading) -> "KernelTable":
+        """Returns a table with the same rules and costs, under another heading."""
         return KernelTable(heading, self.body)
 
     def summary(self) -> TableSummary:
+        """Returns what a listing shows of the table. Its rows are its kernel families."""
         return self._summary(space=KERNEL_TABLE_NAME, rows=len(self.body.rows))
 
     def on(self, space: SpaceLike | None = None) -> Table:
@@ -208,6 +210,7 @@ class KernelTable(LatencyTable):
 
 
 def _listed_kernels(graph: ModelGraph, kernels: list[Kernel], ms: Floats) -> list[KernelPrice]:
+    """Returns the kernels as a prediction lists them, with their nodes, shapes and prices."""
     return [
         KernelPrice(
             kernel=kernel.name,

@@ -114,6 +114,7 @@ def _upgrade_rule(rule: list[Any]) -> Any:
     builder = RuleBuilder()
 
     def add(step: list[Any], depth: int) -> int:
+        """Adds a nested rule to the flat tree, its branches first, and returns its index."""
         if depth > _MAX_RULE_DEPTH:
             raise ValueError("its fusion rules are malformed")
         if not isinstance(step[1], list):
@@ -125,6 +126,7 @@ def _upgrade_rule(rule: list[Any]) -> Any:
 
 
 def _upgrade_family_cost(row: dict[str, Any]) -> dict[str, Any]:
+    """Returns one kernel family's row of version 1 in today's form."""
     trees = row["trees"]
     return {
         "family": row["kernel"],

@@ -38,9 +38,10 @@ async def lease(body: messages.LeaseRequest) -> Response:
 
 
 async def _await_lease(asked: messages.LeaseRequest, request: Request) -> Response:
+    """Waits for work for an agent's target, and answers with a lease, or with 204 if none came."""
     lab = lab_of(request)
 
-    def next_job() -> queue.Job | None:
+    def next_job() -> queue.StoredJob | None:
         with lab.database.read() as db:
             return queue.next_job(db, asked.target, asked.job)
 
@@ -66,7 +67,7 @@ def _admit(request: Request, asked: messages.LeaseRequest) -> None:
             devices.mark_seen(db, asked.target, time.time())
 
 
-def _has_large_space(lab: Lab, job: queue.Job) -> bool:
+def _has_large_space(lab: Lab, job: queue.StoredJob) -> bool:
     with lab.database.read() as db:
         return is_large_space(db, job.space_id)
 
@@ -87,7 +88,8 @@ async def report(request: Request, token: Id, body: messages.Report) -> None:
     """Ends a lease. Sending it again, or after the lease was lost, changes nothing."""
     lab = lab_of(request)
 
-    def own_job() -> queue.Job | None:
+    def own_job() -> queue.StoredJob | None:
+        """Returns the lease's job, if any, after checking that the caller owns its target."""
         with lab.database.read() as db:
             job = queue.job_of_lease(db, token, lock=False)
             if job:
@@ -104,7 +106,7 @@ async def report(request: Request, token: Id, body: messages.Report) -> None:
         lab.plan_soon()
 
 
-def _is_heavy(job: queue.Job, report: messages.Report) -> bool:
+def _is_heavy(job: queue.StoredJob, report: messages.Report) -> bool:
     """Says whether a report is large, or is likely to be the last one of a large benchmark."""
     visits = [outcome.visit for outcome in report.outcomes if outcome.visit]
     timings = sum(

@@ -139,6 +139,7 @@ def limited_to_model(request: Request, is_form: bool = False) -> Request:
 
 
 def _limited(request: Request, limit: int, problem: str) -> Request:
+    """Returns a request that fails with 413 once its body is known to exceed `limit` bytes."""
     if int(request.headers.get("content-length", 0)) > limit:
         raise HTTPException(413, problem)
     received = 0

@@ -1,4 +1,4 @@
-"""The one place where errors become responses."""
+"""Turns errors into responses. No other module does."""
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError

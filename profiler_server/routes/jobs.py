@@ -79,7 +79,7 @@ async def cancel(request: Request, id: Id) -> Response:
     """Cancels a job. One that has ended stays as it is."""
     lab = lab_of(request)
 
-    def cancel_job() -> queue.Job:
+    def cancel_job() -> queue.StoredJob:
         with lab.database.write() as db:
             queue.cancel(db, id)
             return queue.find(db, id)
@@ -99,10 +99,10 @@ async def _submitted(
     return await _show(lab, job, status, resumed)
 
 
-async def _await_end(lab: Lab, job_id: str, wait_s: float) -> queue.Job:
+async def _await_end(lab: Lab, job_id: str, wait_s: float) -> queue.StoredJob:
     """Returns a job once it has ended, or as it is when the time is up."""
 
-    def read() -> queue.Job:
+    def read() -> queue.StoredJob:
         with lab.database.read() as db:
             return queue.find(db, job_id)
 
@@ -110,9 +110,12 @@ async def _await_end(lab: Lab, job_id: str, wait_s: float) -> queue.Job:
 
 
 async def _show(
-    lab: Lab, job: queue.Job, status: int = 200, resumed: bool | None = None
+    lab: Lab, job: queue.StoredJob, status: int = 200, resumed: bool | None = None
 ) -> Response:
+    """Answers with a job's view. One with a large result is written in the sandbox."""
+
     def prepare() -> bool:
+        """Loads any new table, and says whether the job's result is large."""
         if job.kind == "table":
             lab.refresh()  # Another server may have stored its table a moment ago.
         with lab.database.read() as db:

@@ -74,6 +74,7 @@ class _Collector:
         self._lab, self._devices = lab, device_views
 
     def collect(self) -> list[Metric]:
+        """Returns the current metrics. Prometheus's client library calls this."""
         lab = self._lab
         responses = CounterMetricFamily("latlab_responses", "By this server", labels=["status"])
         for status, count in sorted(lab.responses.items()):

@@ -57,6 +57,7 @@ async def _join(target: Target, agent: str | None, request: Request) -> Response
     is_private = lab.options.owner_token is not None
 
     def try_to_join() -> bool:
+        """Says whether the agent now holds its target. It raises if a live agent holds it."""
         with lab.database.write() as db:
             devices.register(db, target, time.time(), replace=False)
             if is_private or devices.hold(db, target.id, agent, time.time()):

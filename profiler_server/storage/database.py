@@ -186,6 +186,7 @@ def _read_json(text: str | bytes) -> Any:
 
 
 def _sqlite_engine(url: sa.URL) -> sa.Engine:
+    """Returns an engine for a file, with foreign keys on and no implicit transactions."""
     if url.database in (None, "", ":memory:"):
         raise InputError("--db needs a file: an in-memory database would lose every measurement")
     engine = sa.create_engine(
@@ -217,6 +218,7 @@ def _make_private(path: Path) -> None:
 
 
 def _postgresql_engine(url: sa.URL) -> sa.Engine:
+    """Returns an engine that uses psycopg, or says which extra to install."""
     try:
         return sa.create_engine(
             url.set(drivername="postgresql+psycopg"),

@@ -2,6 +2,7 @@ import io
 import json
 import re
 import zipfile
+from unittest import mock
 
 import pytest
 
@@ -136,8 +137,9 @@ class TestOnBothDatabases:
         agent()
         client, archs = Client(url), space.sample(20, seed=0)
         client.benchmark(SPACE, space.sample(10, seed=1), visits=1)
-        built = client.build(SPACE, device="sim", seconds=8)
-        assert mean_error(built.predict_many(archs), simulated.truth(archs)) < 2
+        with mock.patch("secrets.randbits", return_value=1):  # This is the seed of the build.
+            built = client.build(SPACE, device="sim", seconds=8)
+        assert mean_error(built.predict_many(archs), simulated.truth(archs)) < 1
         assert document_of(built)["source"]["reused_results"] == 10
 
         one = http.get("/latency", params={"arch": json.dumps(archs[0].to_dict())}).json()

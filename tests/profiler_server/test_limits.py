@@ -21,7 +21,7 @@ from profiler_server import stored_tables
 from profiler_server.caching import SizedCache
 from profiler_server.lab import Options
 from profiler_server.routes import bodies
-from profiler_server.sandbox import Limits, Sandbox
+from profiler_server.sandbox import CallLimits, Sandbox
 from profiler_server.serving import running
 from tests.profiler_server.test_table_choice import WIDE
 from tests.support import simulated
@@ -108,13 +108,13 @@ def test_a_vast_network_or_table_is_refused(http, table):
 def test_the_sandbox_ends_a_call_past_its_limits_and_carries_on():
     sandbox = Sandbox()
     try:
-        first = sandbox.submit(os.getpid, Limits()).result()
-        assert sandbox.submit(os.getpid, Limits()).result() == first != os.getpid()
+        first = sandbox.submit(os.getpid, CallLimits()).result()
+        assert sandbox.submit(os.getpid, CallLimits()).result() == first != os.getpid()
         with pytest.raises(InputError, match="limit of 64 MB"):
-            sandbox.submit(partial(bytearray, 2**30), Limits(memory_bytes=2**26)).result()
+            sandbox.submit(partial(bytearray, 2**30), CallLimits(memory_bytes=2**26)).result()
         with pytest.raises(InputError, match="crashed"):
-            sandbox.submit(partial(os._exit, 1), Limits()).result()
-        assert sandbox.submit(os.getpid, Limits()).result() != first
+            sandbox.submit(partial(os._exit, 1), CallLimits()).result()
+        assert sandbox.submit(os.getpid, CallLimits()).result() != first
     finally:
         sandbox.close()
 

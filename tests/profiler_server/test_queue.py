@@ -8,7 +8,7 @@ import pytest
 from latency_tables.building.work import Work
 from latency_tables.errors import BusyError
 from latency_tables.protocol.messages import Message, Outcome, Visit
-from profiler_server import devices, history, queue
+from profiler_server import devices, queue, stored_visits
 from profiler_server.storage import schema
 from profiler_server.storage.database import Database
 from tests.support import simulated
@@ -17,7 +17,7 @@ TARGET = simulated.target()
 
 
 def conclude(db, job_id):
-    return sorted(row.label for row in history.visit_records(db, job_id))
+    return sorted(row.label for row in stored_visits.visit_records(db, job_id))
 
 
 class Queue:
@@ -107,7 +107,7 @@ def test_retries_are_bounded_but_handing_work_back_is_free(lab):
     for _ in range(queue.MAX_ATTEMPTS):
         assert lab.lease(1)
         lab.wait(60)
-    (outcome,) = lab.do(history.visit_records, job)
+    (outcome,) = lab.do(stored_visits.visit_records, job)
     assert outcome.ms is None and "vanished" in outcome.error
 
 
@@ -116,7 +116,7 @@ def test_cancelling_ends_leases_and_stores_nothing(lab):
     leased = lab.lease(2)
     lab.do(queue.cancel, job)
     lab.report(leased)
-    assert (lab.job(job).status, lab.lease(1), lab.do(history.visit_records, job)) == (
+    assert (lab.job(job).status, lab.lease(1), lab.do(stored_visits.visit_records, job)) == (
         "cancelled",
         None,
         [],

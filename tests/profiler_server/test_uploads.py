@@ -13,7 +13,7 @@ from device_agents.settings import Settings
 from latency_tables import get_space
 from latency_tables.errors import InputError, NotFoundError
 from latency_tables.lowering.model_file import model_bytes
-from latency_tables.lowering.to_tflite import written
+from latency_tables.lowering.to_tflite import tflite_file_of
 from pfnas_client import Client
 from profiler_server import model_reading, uploads
 from profiler_server.lab import Options
@@ -93,7 +93,7 @@ def test_the_command_packs_external_data_and_keeps_no_copy(tmp_path, http):
 def test_a_tflite_file_chooses_its_runtime_and_takes_a_shape(tmp_path):
     conv = {"block": "conv", "out": {"choice": "w"}, "kernel": 3}
     space = get_space({"resolutions": 16, "choices": {"w": [8]}, "layers": [conv]})
-    file = written(space.smallest().network(), 1, "fp32", None, False)
+    file = tflite_file_of(space.smallest().network(), 1, "fp32", None, False)
     source: schema.TensorT = file.outline().subgraphs[0].tensors[0]
     source.shapeSignature = [1, -1, -1, 3]
     (path := tmp_path / "m.tflite").write_bytes(file.pack())

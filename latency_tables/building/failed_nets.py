@@ -1,4 +1,4 @@
-"""What the nets that failed during a build say about other nets."""
+"""Works out what the nets that failed during a build say about other nets."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
