@@ -2,6 +2,8 @@
 
 from typing import Any, Literal, NotRequired, TypedDict
 
+from latency_tables.base.typed_json import from_json
+from latency_tables.protocol.target import Target
 from latency_tables.tables.interface import KernelPrice
 
 
@@ -100,6 +102,12 @@ class DeviceEntry(TypedDict):
     """What its agent runs now, or ran last."""
     other_targets: dict[str, dict[str, Any]]
     """What its agents ran before, by id."""
+
+
+def targets_of(device: DeviceEntry) -> list[Target]:
+    """Returns a device's targets. The first is the one that its agent runs now, or ran last."""
+    listed = [device["target"], *device["other_targets"].values()]
+    return [from_json(Target, target) for target in listed]
 
 
 class TableEntry(TypedDict):

@@ -5,6 +5,7 @@ if the user has passed --force. It never replaces an input, and it never leaves 
 """
 
 import os
+import re
 import secrets
 import shutil
 import stat
@@ -35,21 +36,19 @@ def require_replaceable(
     """
     try:
         _require_writable_place(path)
+        if _is_database(path):
+            raise InputError(f"{path} is a database, or part of one, which latlab never overwrites")
         if not path.is_file():
             return
         for source in inputs:
             if source.exists() and source.samefile(path):
                 raise InputError(f"writing {path} would overwrite the input {source}")
-        with path.open("rb") as file:
-            start = file.read(len(_SQLITE_SIGNATURE))
-        if start == _SQLITE_SIGNATURE:
-            raise InputError(f"{path} is a database, which latlab never overwrites")
         if force:
             return
         # The mode is consulted as well, because root may write to any file.
         if not (path.stat().st_mode & stat.S_IWUSR and os.access(path, os.W_OK)):
             raise InputError(f"{path} is read-only; choose another name, or add --force")
-        if start and not kind.recognises(path):
+        if path.stat().st_size and not kind.recognises(path):
             raise InputError(
                 f"{path} exists, and is not {kind.name} that latlab wrote; "
                 "choose another name, or add --force to overwrite it"
@@ -82,11 +81,21 @@ def _require_writable_place(path: Path) -> None:
     """Raises an InputError unless a file can be written at this path."""
     if path.is_dir():
         raise InputError(f"cannot write {path}: it is a folder")
-    if not path.parent.is_dir():
-        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
     is_stream = path.exists() and not path.is_file()
-    if not os.access(path if is_stream else path.resolve().parent, os.W_OK):
+    folder = path.resolve().parent if path.is_symlink() and not is_stream else path.parent
+    if not folder.is_dir():
+        raise InputError(f"cannot write {path}: there is no folder {folder}")
+    if not os.access(path if is_stream else folder, os.W_OK):
         raise InputError(f"cannot write {path}: permission denied")
+
+
+def _is_database(path: Path) -> bool:
+    """Says whether a path is an SQLite file, or the name of the log that one keeps beside it."""
+    main_file = Path(re.sub(r"-(wal|shm|journal)$", "", str(path.resolve())))
+    if not main_file.is_file():
+        return False
+    with main_file.open("rb") as file:
+        return file.read(len(_SQLITE_SIGNATURE)) == _SQLITE_SIGNATURE
 
 
 def _replace_atomically(path: Path, content: bytes) -> None:

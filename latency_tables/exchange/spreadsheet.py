@@ -2,10 +2,12 @@
 
 import csv
 import io
+import re
 from pathlib import Path
 
-from latency_tables.base.disk import read_start
+from latency_tables.base.disk import read_text
 from latency_tables.base.outputs import FileKind
+from latency_tables.base.table_format import MAX_TABLE_BYTES
 from latency_tables.tables.block_table import Table
 
 _FIRST_COLUMNS, _LAST_COLUMN = ["key", "block", "input", "output"], "latency_ms"
@@ -32,8 +34,15 @@ def _as_text(value: object) -> str:
 
 
 def _is_exported_csv(path: Path) -> bool:
-    header = read_start(path, 2**16).partition(b"\r\n")[0].decode(errors="replace").split(",")
-    return header[: len(_FIRST_COLUMNS)] == _FIRST_COLUMNS and header[-1] == _LAST_COLUMN
+    """Says whether a file has our header, and below it nothing but lines for blocks."""
+    try:
+        header, *lines = csv.reader(io.StringIO(read_text(path, MAX_TABLE_BYTES)))
+    except (ValueError, csv.Error):
+        return False
+    has_our_columns = header[:4] == _FIRST_COLUMNS and header[-1] == _LAST_COLUMN
+    return has_our_columns and all(
+        len(cells) == len(header) and re.fullmatch("[0-9a-f]{16}", cells[0]) for cells in lines
+    )
 
 
 EXPORTED_CSV = FileKind("an exported table", _is_exported_csv)

@@ -9,7 +9,7 @@ import typer
 
 from pfnas_client.cli import options
 from pfnas_client.cli.connecting import open_server, open_table
-from pfnas_client.cli.output import Row, aligned, describe_target, emit, say
+from pfnas_client.cli.output import Row, aligned, emit, say
 from pfnas_client.cli.target_options import GivenOptions, with_settings
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def serve(
         serving.serve(options.read_database(db), host, port, lease, announce)
 
 
-@with_settings
+@with_settings  # This adds --runtime, --threads and the like, and passes them as `settings`.
 def agent(
     server: Annotated[str, typer.Option(metavar="URL", envvar="LATLAB_SERVER", help="The server.")],
     name: Annotated[str, typer.Option(help="This device's name in the lab.")],
@@ -85,7 +85,9 @@ def devices(server: options.Server = None, as_json: options.AsJson = False) -> N
     """List a server's devices, or those measured from this machine."""
     with open_server(server) as client:
         entries = client.devices()
-    rows = [{**entry, "target": describe_target(entry["target"])} for entry in entries]
+    from pfnas_client.results import targets_of
+
+    rows = [{**entry, "target": targets_of(entry)[0].describe()} for entry in entries]
     emit(entries, as_json, aligned(rows, _DEVICE_COLUMNS))
 
 

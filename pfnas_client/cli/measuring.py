@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from latency_tables.base.typed_json import from_json, to_json
+from latency_tables.base.typed_json import to_json
 from latency_tables.errors import MeasurementError
 from latency_tables.protocol.target import Target
 from pfnas_client.cli import options
@@ -173,10 +173,10 @@ def _measure(device: OpenDevice, table: "LatencyTable", nets: list["CheckNet"]) 
 
 def _find_target(client: "Client", target_id: str) -> Target:
     """Returns the target with this id, from among those of the server's devices."""
-    targets: dict[str, object] = {}
-    for device in client.devices():
-        targets |= {device["target_id"]: device["target"]} | device["other_targets"]
-    return from_json(Target, targets[target_id])
+    from pfnas_client.results import targets_of
+
+    targets = (target for device in client.devices() for target in targets_of(device))
+    return next(target for target in targets if target.id == target_id)
 
 
 def _judge(

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from latency_tables.base.typed_json import from_json
-from latency_tables.protocol.target import Target
 from pfnas_client.cli.terminal import one_line, streams
 
 if TYPE_CHECKING:
@@ -66,11 +64,6 @@ def _cell(value: Any) -> str:
     if isinstance(value, list | tuple):
         return one_line(",".join(map(str, value)))
     return one_line(str(value))
-
-
-def describe_target(target: Mapping[str, Any]) -> str:
-    """Returns one line that shows a target from a server's answer."""
-    return from_json(Target, target).describe()
 
 
 @contextmanager

@@ -1,17 +1,17 @@
 """Opens the device on which a search measures its samples or its winners."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from latency_tables.errors import InputError, MeasurementError, excerpt, listing
 from pfnas_client.cli.connecting import open_device
-from pfnas_client.cli.output import describe_target, job_progress
+from pfnas_client.cli.output import job_progress
 from pfnas_client.cli.target_options import GivenOptions, settings_like
 
 if TYPE_CHECKING:
     from latency_tables import Space, Table
-    from pfnas_client.results import Latency
+    from pfnas_client.results import DeviceEntry, Latency
 
 _VISITS_TO_VERIFY = 9
 
@@ -65,16 +65,15 @@ def measuring(
         yield measure
 
 
-def _require_offered(
-    devices: Sequence[Mapping[str, Any]], name: str, settings: GivenOptions
-) -> None:
+def _require_offered(devices: Sequence["DeviceEntry"], name: str, settings: GivenOptions) -> None:
     """Raises a MeasurementError unless the server's device has a target with these settings."""
+    from pfnas_client.results import targets_of
+
     by_name = {device["name"]: device for device in devices}
     if name not in by_name:
         raise MeasurementError(f"unknown device {excerpt(name)}; there are {listing(by_name)}")
-    current = by_name[name]["target"]
-    offered = [current, *by_name[name]["other_targets"].values()]
-    if not any(all(target[key] == settings[key] for key in settings) for target in offered):
+    offered = targets_of(by_name[name])
+    if not any(settings.items() <= target.settings().items() for target in offered):
         raise MeasurementError(
-            f"the table is for {settings}, and {name} runs {describe_target(current)}"
+            f"the table is for {settings}, and {name} runs {offered[0].describe()}"
         )

@@ -27,6 +27,9 @@ def one_line(text: str) -> str:
     return _CONTROL.sub(_spelled_out, text)
 
 
+_BROKEN_PIPE_STATUS = 141  # A shell reports this for a program that SIGPIPE has ended.
+
+
 class SafeStream(io.TextIOBase):
     """Writes text so that a terminal only shows it, whatever the text and the encoding are."""
 
@@ -67,6 +70,9 @@ class ResultStream(SafeStream):
     def _deliver(self, text: str) -> None:
         try:
             self._send(text)
+        except BrokenPipeError:
+            # The reader has had enough, as `head` has. Other tools end in silence too.
+            raise SystemExit(_BROKEN_PIPE_STATUS) from None
         except OSError as error:
             raise LatlabError(f"cannot write to standard output: {error.strerror}") from None
 

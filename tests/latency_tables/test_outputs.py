@@ -11,6 +11,7 @@ from latency_tables import load_table, save_table
 from latency_tables.base.outputs import FileKind, require_replaceable, write_file
 from latency_tables.errors import InputError
 from latency_tables.exchange.pictures import save_picture
+from latency_tables.exchange.spreadsheet import EXPORTED_CSV, csv_bytes
 from latency_tables.tables.heading import Source
 
 NOTE = FileKind("a note", lambda path: path.read_bytes().startswith(b"ours"))
@@ -54,8 +55,16 @@ def test_an_input_is_never_replaced_under_any_name(path, link):
 def test_a_database_is_never_replaced(path):
     with closing(sqlite3.connect(path)) as database:
         database.execute("CREATE TABLE visits (ms)")
-    with pytest.raises(InputError, match="is a database"):
-        write_file(path, b"new", NOTE, force=True)
+    for part in (path, path.with_name("note-wal")):
+        with pytest.raises(InputError, match="is a database"):
+            write_file(part, b"new", NOTE, force=True)
+
+
+def test_an_exported_csv_is_no_longer_ours_once_it_has_notes(path, table):
+    for content in (csv_bytes(table), csv_bytes(table) + b"my notes\r\n"):
+        write_file(path, content, EXPORTED_CSV)
+    with pytest.raises(InputError, match="not an exported table"):
+        write_file(path, csv_bytes(table), EXPORTED_CSV)
 
 
 def test_a_fit_does_not_replace_a_measured_table(path, table):

@@ -132,13 +132,12 @@ def test_a_full_or_closed_stdout_is_an_error(command, reason):
     assert done.returncode == 2
 
 
-def test_a_pipe_that_nobody_reads_is_an_error():
+def test_a_pipe_that_nobody_reads_ends_the_command_in_silence():
     reading, writing = os.pipe()
     os.close(reading)
     done = subprocess.run([*LATLAB, "--version"], stdout=writing, stderr=subprocess.PIPE, text=True)
     os.close(writing)
-    assert done.stderr == "latlab: cannot write to standard output: Broken pipe\n"
-    assert done.returncode == 2
+    assert (done.returncode, done.stderr) == (141, "")
 
 
 def test_a_result_that_is_cut_short_is_an_error_even_without_buffering():
