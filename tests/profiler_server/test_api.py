@@ -1,8 +1,8 @@
 import io
 import json
+import random
 import re
 import zipfile
-from unittest import mock
 
 import pytest
 
@@ -128,17 +128,26 @@ def test_what_is_unknown_is_named_beside_what_exists(http, table, path, change, 
     assert re.search(message, response.json()["detail"])
 
 
+@pytest.fixture
+def repeatable_visits(monkeypatch):
+    """Makes benchmarks and builds ask for the same visits each time, even on a busy machine."""
+    monkeypatch.setattr("secrets.randbits", lambda bits: 1)  # This is the seed of a build.
+    monkeypatch.setattr("profiler_server.benchmarks.random", random.Random(0))
+    # The real time between visits would otherwise come out of the simulated device's budget.
+    monkeypatch.setattr("latency_tables.building.visit_log._OWN_GAP_S", 0.0)
+
+
 class TestOnBothDatabases:
     @pytest.fixture
     def location(self, database_url):
         return database_url
 
+    @pytest.mark.usefixtures("repeatable_visits")
     def test_a_table_is_built_served_and_fetched_as_a_cost_function(self, url, http, agent, space):
         agent()
         client, archs = Client(url), space.sample(20, seed=0)
         client.benchmark(SPACE, space.sample(10, seed=1), visits=1)
-        with mock.patch("secrets.randbits", return_value=1):  # This is the seed of the build.
-            built = client.build(SPACE, device="sim", seconds=8)
+        built = client.build(SPACE, device="sim", seconds=8)
         assert mean_error(built.predict_many(archs), simulated.truth(archs)) < 1
         assert document_of(built)["source"]["reused_results"] == 10
 

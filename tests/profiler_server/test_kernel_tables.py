@@ -155,7 +155,9 @@ def test_a_real_runtimes_fusions_are_learned_and_a_model_is_covered(runtime, sec
         simulated.working(url, device),
         Client(url) as client,
     ):
-        with mock.patch("secrets.randbits", return_value=1):  # This gives the same nets each time.
+        # Which fusions a short build learns depends on its nets, so they are the same each time.
+        # On onnxruntime, the least build often sees too few residual sums to learn that they fuse.
+        with mock.patch("secrets.randbits", return_value=1):
             table = client.build("ops", seconds=seconds, cover=[quantised])
         with pytest.raises(NotCoveredError, match="int8"):
             client.table(table.source.extends).predict(quantised)

@@ -160,9 +160,9 @@ def test_many_first_lookups_in_a_kernel_table_all_succeed_in_one_helper(
         Sandbox, "_take_helper", lambda *given: started.append(start(*given)) or started[-1]
     )
     Client(url).upload(kernel_table)
-    derived = kernel_table.on("cnas-tinyml")
+    derived = kernel_table.on("cnas-resnet")
     arch = derived.space.smallest()
-    query = {"space": "cnas-tinyml", "arch": str(arch)}
+    query = {"space": "cnas-resnet", "arch": str(arch)}
     with ThreadPoolExecutor(48) as pool:
         answers = list(pool.map(lambda _: http.get("/latency", params=query).json(), range(48)))
     assert [each["latency_ms"] for each in answers] == [pytest.approx(derived(arch))] * 48
