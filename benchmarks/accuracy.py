@@ -73,7 +73,8 @@ def judge(
     references = table.heading.references
     drift = np.exp(np.mean([np.log(np.median(visits[r.arch]) / r.latency_ms) for r in references]))
     predicted, (low, high) = table.predict_many(nets), table.bounds(nets)
-    singles = np.array([visits[net] for net in nets]).T
+    # A disturbed visit is made again, so some nets have more visits than others.
+    singles = [low[at] <= ms <= high[at] for at, net in enumerate(nets) for ms in visits[net]]
     at_edges = table.predict_many(edges) * drift
     return {
         "raw %": mean_error(predicted, truth),
@@ -82,7 +83,7 @@ def judge(
         "within 5%": 100 * float(np.mean(abs(predicted * drift / truth - 1) <= 0.05)),
         "tau": kendall_tau(predicted, truth),
         "covered %": 100 * float(np.mean((low <= truth) & (truth <= high))),
-        "single visits covered %": 100 * float(np.mean((low <= singles) & (singles <= high))),
+        "single visits covered %": 100 * float(np.mean(singles)),
         "ends %": mean_error(at_edges[:2], edge_truth[:2]),
         "winners %": mean_error(at_edges[2:], edge_truth[2:]),
     } | {

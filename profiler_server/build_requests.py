@@ -86,8 +86,8 @@ def _prepare_blocks(
         borrowed = []
         if not request.fresh:
             borrowed = reuse.borrowed_visits(db, stores.tables.load, target.id, layout)
-        lone_visit_s = stored_visits.recent_visit_cost_s(db, target.id, "lone")
-        net_visit_s = stored_visits.recent_visit_cost_s(db, target.id, "fit", "bench")
+        lone_cost = stored_visits.recent_visit_cost(db, target.id, "lone")
+        net_cost = stored_visits.recent_visit_cost(db, target.id, "fit", "bench")
 
     known_keys = {visit.label for visit in borrowed if visit.role == "earlier"}
     rows = [
@@ -100,9 +100,9 @@ def _prepare_blocks(
         device=target.device,
         target=target.id,
         rows=rows,
-        seconds=effort.seconds_at(lone_visit_s or net_visit_s or 0, net_visit_s or 0),
+        seconds=effort.seconds_at(lone_cost or net_cost, net_cost) if net_cost else effort.seconds,
         least_visits=effort.lone_visits + effort.net_visits,
-        visit_s=net_visit_s,
+        visit_s=net_cost.visit_s if net_cost else None,
         extends=None,
     )
     order = BlockOrder(
@@ -136,7 +136,8 @@ def _prepare_kernels(stores: Stores, request: BuildRequest, target: Target) -> _
         raise InputError(f"no table can price {hopeless[0]}; measure the model with `latlab bench`")
 
     with stores.database.read() as db:
-        visit_s = stored_visits.recent_visit_cost_s(db, target.id, "profile", "fit", "bench")
+        cost = stored_visits.recent_visit_cost(db, target.id, "profile", "fit", "bench")
+    visit_s = cost.visit_s if cost else None
     if base:
         least_visits, seconds = 0, _COVER_SECONDS * (1 + len(cover)) if missing else 0.0
     else:

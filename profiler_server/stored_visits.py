@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 from pydantic import TypeAdapter
 
-from latency_tables.building.visit_log import VisitRecord
+from latency_tables.building.visit_log import VisitCost, VisitRecord
 from latency_tables.building.work import Role
 from latency_tables.protocol.messages import KernelTime
 from profiler_server.storage.schema import items, jobs, measurements
@@ -39,16 +39,16 @@ def visit_records(db: sa.Connection, job_id: str, with_kernels: bool = False) ->
     ]
 
 
-def recent_visit_cost_s(db: sa.Connection, target_id: str, *roles: Role) -> float | None:
+def recent_visit_cost(db: sa.Connection, target_id: str, *roles: Role) -> VisitCost | None:
     """Returns the mean cost of a target's latest visits in these roles, if it has made any."""
     recent_jobs = sa.select(jobs.c.id).where(jobs.c.target_id == target_id)
     recent_jobs = recent_jobs.order_by(jobs.c.created_at.desc()).limit(_RECENT_JOBS)
-    costs = db.scalars(
-        sa.select(measurements.c.cost_s)
+    visits = db.execute(
+        sa.select(measurements.c.cost_s, measurements.c.latency_ms)
         .join_from(items, measurements)
         .where(items.c.job_id.in_(recent_jobs), items.c.role.in_(roles))
         .where(measurements.c.error.is_(None))
         .order_by(items.c.id.desc())
         .limit(_RECENT_VISITS)
     ).all()
-    return sum(costs) / len(costs) if costs else None
+    return VisitCost.mean_of([(cost_s, ms) for cost_s, ms in visits]) if visits else None

@@ -13,7 +13,7 @@ from latency_tables.base.arrays import Flags, Floats
 from latency_tables.building import selection
 from latency_tables.building.block_fit import WHOLE_NET_ROLES, BlockFit
 from latency_tables.building.build import Round, shuffled
-from latency_tables.building.visit_log import VisitLog
+from latency_tables.building.visit_log import VisitCost, VisitLog
 from latency_tables.building.work import BlockSubject, Role, Work
 from latency_tables.errors import InputError
 from latency_tables.fitting.row_features import RowFeatures
@@ -28,6 +28,9 @@ from latency_tables.tables.block_table import Table
 DEFAULT_SECONDS = 52.0  # With starting up and the last fit, this stays under a minute.
 _LEAST_DEFAULT_SECONDS = 15.0
 _DEFAULT_NETS = 160  # With no time given, a slow device gets long enough for this many.
+# Where a visit costs as much as this many runs, the runtime spends it compiling. Such a device is
+# quick but gets few nets in the usual time, so it has up to twice as long to visit an ample number.
+_RUNS_IN_A_COMPILING_VISIT, _AMPLE_NETS = 25, 400
 _LEAST_VISITS = 60  # The pilot and the least validation come to about this many.
 
 _PILOT_BLOCKS, _PILOT_NETS = 24, 4
@@ -50,10 +53,16 @@ class BuildEffort(NamedTuple):
     """The device's time, unless the visits below take longer."""
     lone_visits: int
     net_visits: int
+    ample_net_visits: int
+    """The visits that a runtime which compiles each net is given extra time for."""
 
-    def seconds_at(self, lone_visit_s: float, net_visit_s: float) -> float:
-        """Returns the device's time, given what each kind of visit costs."""
-        return max(self.seconds, self.lone_visits * lone_visit_s + self.net_visits * net_visit_s)
+    def seconds_at(self, lone: VisitCost, net: VisitCost) -> float:
+        """Returns the device's time, given what a visit to a lone block and to a net costs."""
+        lone_s = self.lone_visits * lone.visit_s
+        seconds = max(self.seconds, lone_s + self.net_visits * net.visit_s)
+        if net.visit_s < _RUNS_IN_A_COMPILING_VISIT * net.run_s:
+            return seconds
+        return max(seconds, min(lone_s + self.ample_net_visits * net.visit_s, 2 * self.seconds))
 
 
 def least_effort(seconds: float | None, new_rows: int, rows: int) -> BuildEffort:
@@ -63,10 +72,11 @@ def least_effort(seconds: float | None, new_rows: int, rows: int) -> BuildEffort
     """
     if seconds:
         lone_visits = min(new_rows, _PILOT_BLOCKS)
-        return BuildEffort(seconds, lone_visits, _LEAST_VISITS - _PILOT_BLOCKS)
+        return BuildEffort(seconds, lone_visits, _LEAST_VISITS - _PILOT_BLOCKS, ample_net_visits=0)
     usual = 1.5 * DEFAULT_SECONDS * new_rows / rows
     usual = min(max(usual, _LEAST_DEFAULT_SECONDS), DEFAULT_SECONDS)
-    return BuildEffort(usual, new_rows, round(_DEFAULT_NETS * usual / DEFAULT_SECONDS))
+    share = usual / DEFAULT_SECONDS
+    return BuildEffort(usual, new_rows, round(_DEFAULT_NETS * share), round(_AMPLE_NETS * share))
 
 
 def require_variety(space: Space) -> None:
@@ -101,9 +111,10 @@ class BlockBuild:
             return Round(pilot_blocks + pilot_nets, None)
         log.require_mostly_working()
 
-        lone_s, net_s = log.mean_cost_s("lone"), log.mean_cost_s(*WHOLE_NET_ROLES)
+        lone_cost, net_cost = log.recent_cost("lone"), log.recent_cost(*WHOLE_NET_ROLES)
+        lone_s, net_s = lone_cost.visit_s, net_cost.visit_s
         effort = least_effort(self._seconds, len(blocks), len(self._features.layout.recipes))
-        expected_s = effort.seconds_at(lone_s, net_s)
+        expected_s = effort.seconds_at(lone_cost, net_cost)
         budget_s = self._seconds or expected_s
         if len(log.own) == len(pilot_blocks) + _PILOT_NETS:
             lone_work = self._lone_round(blocks, budget_s, lone_s, rng)

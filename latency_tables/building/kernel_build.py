@@ -67,7 +67,7 @@ class KernelBuild:
         if not profiled:
             require_readable_trees()
             return Round(self._work_up_to(log, _PILOT_PROFILES), None)
-        visit_s = log.mean_cost_s(*_ROLES)
+        visit_s = log.recent_cost(*_ROLES).visit_s
         # This includes each profile's share of the held-out and reference visits.
         profile_s = visit_s * len(log.own) / profiled
         affordable = int(self._next_round_s(log) / profile_s)

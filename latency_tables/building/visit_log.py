@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -43,6 +44,20 @@ class VisitRecord:
     error: str | None = None
     kernels: Sequence[KernelTime] = ()
     """The time of each kernel, for a profile. Only a log that is read to make a table has them."""
+
+
+class VisitCost(NamedTuple):
+    """The seconds that a typical visit takes, and those that one run of its net takes."""
+
+    visit_s: float
+    run_s: float
+
+    @classmethod
+    def mean_of(cls, visits: Sequence[tuple[float, float | None]]) -> "VisitCost":
+        """Averages pairs of a visit's seconds and its latency in ms, which a failure lacks."""
+        count = max(len(visits), 1)
+        visit_s = sum(cost_s for cost_s, _ in visits) / count
+        return cls(max(visit_s, 1e-4), sum(ms or 0.0 for _, ms in visits) / 1000 / count)
 
 
 class VisitLog:
@@ -86,12 +101,11 @@ class VisitLog:
         before = np.searchsorted(self._sitting_starts, end_times(records), side="right")
         return len(self._sitting_starts) - before
 
-    def mean_cost_s(self, *roles: Role) -> float:
+    def recent_cost(self, *roles: Role) -> VisitCost:
         """Returns what a recent visit in these roles cost, leaving out failures if it can."""
         tried = [record for record in self.tried(*roles) if record.role not in BORROWED_ROLES]
-        costs = [record.cost_s for record in tried if record.ms]
-        costs = costs or [record.cost_s for record in tried] or [0.0]
-        return max(float(np.mean(costs[-_RECENT_VISITS:])), 1e-4)
+        counted = [record for record in tried if record.ms] or tried
+        return VisitCost.mean_of([(each.cost_s, each.ms) for each in counted[-_RECENT_VISITS:]])
 
     def require_mostly_working(self) -> None:
         """Raises a MeasurementError if so many visits fail that a build cannot go on."""

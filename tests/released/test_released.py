@@ -17,7 +17,7 @@ from latency_tables.base.typed_json import from_json
 from latency_tables.building.visit_log import VisitLog
 from latency_tables.protocol.target import Target
 from pfnas_client import Client
-from profiler_server import history
+from profiler_server import stored_visits
 from profiler_server.lab import Options
 from profiler_server.serving import running
 from profiler_server.storage.database import Database
@@ -119,7 +119,7 @@ def test_an_unfinished_kernel_build_does_not_take_its_old_visits_for_todays_nets
         db.executemany("UPDATE items SET state = 'closed' WHERE id = ?", visited)
         db.executemany("INSERT INTO measurements VALUES (?, 0, 1, 5, 0, NULL, NULL)", visited)
     with Database("lab.db").read() as db:
-        visits = history.visit_records(db, job["id"])
+        visits = stored_visits.visit_records(db, job["id"])
     assert len(visits) == 3 and VisitLog(visits).records == []
 
 
