@@ -4,6 +4,7 @@ import importlib
 import io
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -51,6 +52,9 @@ def latlab_json(*arguments, **how):
 @contextmanager
 def started(*arguments, program=LATLAB, **how):
     """Starts a command in its own process, and ends it afterwards."""
+    # Under `nohup` the child would inherit an ignored SIGHUP, but it never inherits a handler.
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
     process = subprocess.Popen(
         [*program, *map(str, arguments)], stdout=subprocess.PIPE, text=True, **how
     )
