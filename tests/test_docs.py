@@ -127,7 +127,8 @@ def with_less_effort(line):
         if line.startswith(f"latlab {command} "):
             for option, value in options.items():
                 line = re.sub(rf" {option} \S+", "", line) + f" {option} {value}"
-    return line
+    # `search cnas` refuses --train-steps unless it trains.
+    return line if "train:" in line else re.sub(r" --train-steps \S+", "", line)
 
 
 def check_options(line):

@@ -1,3 +1,4 @@
+import random
 from contextlib import ExitStack
 
 import httpx
@@ -32,3 +33,12 @@ def agent(url):
         yield lambda *name, **how: stack.enter_context(
             simulated.working(url, simulated.Measurer(*name, **how))
         )
+
+
+@pytest.fixture
+def repeatable_visits(monkeypatch):
+    """Makes benchmarks and builds ask for the same visits each time, even on a busy machine."""
+    monkeypatch.setattr("secrets.randbits", lambda bits: 1)  # This is the seed of a build.
+    monkeypatch.setattr("profiler_server.benchmarks.random", random.Random(0))
+    # The real time between visits would otherwise come out of the simulated device's budget.
+    monkeypatch.setattr("latency_tables.building.visit_log._OWN_GAP_S", 0.0)

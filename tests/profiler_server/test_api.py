@@ -1,6 +1,5 @@
 import io
 import json
-import random
 import re
 import zipfile
 
@@ -126,15 +125,6 @@ def test_what_is_unknown_is_named_beside_what_exists(http, table, path, change, 
     )
     assert response.status_code == status
     assert re.search(message, response.json()["detail"])
-
-
-@pytest.fixture
-def repeatable_visits(monkeypatch):
-    """Makes benchmarks and builds ask for the same visits each time, even on a busy machine."""
-    monkeypatch.setattr("secrets.randbits", lambda bits: 1)  # This is the seed of a build.
-    monkeypatch.setattr("profiler_server.benchmarks.random", random.Random(0))
-    # The real time between visits would otherwise come out of the simulated device's budget.
-    monkeypatch.setattr("latency_tables.building.visit_log._OWN_GAP_S", 0.0)
 
 
 class TestOnBothDatabases:

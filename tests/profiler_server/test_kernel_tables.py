@@ -3,7 +3,6 @@
 import json
 from contextlib import closing
 from pathlib import Path
-from unittest import mock
 
 import httpx
 import numpy as np
@@ -141,6 +140,7 @@ def test_check_and_the_picture_take_a_kernel_table(lab, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("repeatable_visits")
 @pytest.mark.parametrize(("runtime", "seconds"), [("onnxruntime", 14), ("tflite", 1)])
 def test_a_real_runtimes_fusions_are_learned_and_a_model_is_covered(runtime, seconds, tmp_path):
     model_format = "onnx" if runtime == "onnxruntime" else runtime
@@ -157,8 +157,7 @@ def test_a_real_runtimes_fusions_are_learned_and_a_model_is_covered(runtime, sec
     ):
         # Which fusions a short build learns depends on its nets, so they are the same each time.
         # On onnxruntime, the least build often sees too few residual sums to learn that they fuse.
-        with mock.patch("secrets.randbits", return_value=1):
-            table = client.build("ops", seconds=seconds, cover=[quantised])
+        table = client.build("ops", seconds=seconds, cover=[quantised])
         with pytest.raises(NotCoveredError, match="int8"):
             client.table(table.source.extends).predict(quantised)
         for content in (plain, quantised):
