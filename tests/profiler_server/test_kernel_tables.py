@@ -141,7 +141,7 @@ def test_check_and_the_picture_take_a_kernel_table(lab, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("repeatable_visits")
-@pytest.mark.parametrize(("runtime", "seconds"), [("onnxruntime", 14), ("tflite", 1)])
+@pytest.mark.parametrize(("runtime", "seconds"), [("onnxruntime", 22), ("tflite", 1)])
 def test_a_real_runtimes_fusions_are_learned_and_a_model_is_covered(runtime, seconds, tmp_path):
     model_format = "onnx" if runtime == "onnxruntime" else runtime
     small = get_space("cnas-small").smallest().network()
@@ -156,7 +156,7 @@ def test_a_real_runtimes_fusions_are_learned_and_a_model_is_covered(runtime, sec
         Client(url) as client,
     ):
         # Which fusions a short build learns depends on its nets, so they are the same each time.
-        # On onnxruntime, the least build often sees too few residual sums to learn that they fuse.
+        # On onnxruntime, it takes over 100 nets to see a residual sum fuse after a batch norm.
         table = client.build("ops", seconds=seconds, cover=[quantised])
         with pytest.raises(NotCoveredError, match="int8"):
             client.table(table.source.extends).predict(quantised)
